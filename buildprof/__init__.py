@@ -1,0 +1,39 @@
+"""Turns a TensorRT build that takes hours into an engine and a report.
+
+The public API is what `__all__` lists. Every module below this one is internal.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .version import __version__
+
+if TYPE_CHECKING:
+    from .records.errors import InputError
+    from .records.settings import Settings
+    from .workflows.building import build
+    from .workflows.diagnosing import diagnose
+    from .workflows.result import Result
+
+__all__ = ["InputError", "Result", "Settings", "__version__", "build", "diagnose"]
+
+_HOMES = {
+    "InputError": "records.errors",
+    "Settings": "records.settings",
+    "build": "workflows.building",
+    "diagnose": "workflows.diagnosing",
+    "Result": "workflows.result",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `buildprof --help` does not wait for onnx."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'buildprof' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from buildprof.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The gate that every build goes through."""

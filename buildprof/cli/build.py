@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from . import options
+
+
+def build(
+    recipe: Annotated[Path, Argument(metavar="RECIPE.json")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the engines and reports go.")],
+    model: Annotated[Path | None, Option(metavar="FILE", help="The same graph with other weights.")] = None,
+    deadline: Annotated[str | None, Option(metavar="TIME", help="A limit on the whole run. [default: none]")] = None,
+    timing_cache: options.TimingCache = None,
+    plugins: options.Plugins = None,
+    jobs: Annotated[int | None, Option(metavar="N", help="Builds at once. [default: the recipe's]")] = None,
+    memory: options.Memory = None,
+    builder: Annotated[str | None, Option(metavar="NAME", help="tensorrt or rtx. [default: the recipe's]")] = None,
+    builder_python: options.BuilderPython = None,
+    target: options.Target = None,
+    device: options.Device = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Repeat the build that diagnose found, with no search.
+
+    \b
+      buildprof build run/recipe.json --out engines
+      buildprof build run/recipe.json --model retrained.onnx --out engines-v2
+    """
+    from buildprof.workflows import building
+
+    options.run_and_exit(
+        lambda: building.build(
+            recipe,
+            out=out,
+            model=model,
+            deadline=deadline,
+            timing_cache=timing_cache,
+            plugins=plugins or (),
+            jobs=jobs,
+            memory=memory,
+            builder=builder,
+            builder_python=builder_python,
+            target=target,
+            device=device,
+            overwrite=overwrite,
+            progress=True,
+        ),
+        as_json=as_json,
+    )

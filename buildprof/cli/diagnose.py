@@ -1,0 +1,176 @@
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from buildprof.records.errors import InputError
+from buildprof.records.folder import DEFAULT_PARENT
+from buildprof.records.settings import settings_from
+from buildprof.records.units import parse_size
+
+from . import options
+
+
+def _flag(name: str, text: str) -> Any:
+    return Option(name, help=text)
+
+
+def _shapes(text: str) -> Any:
+    return Option(metavar="SHAPES", help=text)
+
+
+def diagnose(
+    model: Annotated[Path | None, Argument(metavar="MODEL.onnx", show_default=False)] = None,
+    example: Annotated[
+        str | None, Option(metavar="NAME", help="Use a generated model: see `buildprof example`.")
+    ] = None,
+    budget: Annotated[str, Option(metavar="TIME", help="The longest acceptable build.")] = "10m",
+    deadline: Annotated[
+        str | None, Option(metavar="TIME", help="A limit on the whole run. [default: four budgets, at least 2m]")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help=f"[default: a new folder in {DEFAULT_PARENT}]")] = None,
+    shapes: Annotated[
+        list[str] | None, _shapes("Fixed shapes, as for trtexec: img:1x3x160x160,dep:1x1x160x160")
+    ] = None,
+    min_shapes: Annotated[list[str] | None, _shapes("Repeat the shape flags for several profiles.")] = None,
+    opt_shapes: Annotated[list[str] | None, _shapes("The shapes to tune for.")] = None,
+    max_shapes: Annotated[list[str] | None, _shapes("The largest shapes.")] = None,
+    fp16: Annotated[bool, _flag("--fp16", "Allow FP16.")] = False,
+    bf16: Annotated[bool, _flag("--bf16", "Allow BF16.")] = False,
+    int8: Annotated[bool, _flag("--int8", "Allow INT8.")] = False,
+    fp8: Annotated[bool, _flag("--fp8", "Allow FP8.")] = False,
+    tf32: Annotated[bool, Option(help="Allow TF32.")] = True,
+    strongly_typed: Annotated[bool, _flag("--strongly-typed", "Take precisions from the model.")] = False,
+    precision_constraints: Annotated[str, Option(metavar="MODE", help="none, prefer or obey.")] = "none",
+    layer_precisions: Annotated[str, Option(metavar="RULES", help="Such as '*norm*:fp32,head:fp16'.")] = "",
+    calibration_cache: Annotated[Path | None, Option(metavar="FILE", help="INT8 scales from a calibration.")] = None,
+    workspace: Annotated[str | None, Option(metavar="SIZE", help="The workspace limit, with a unit: 2GiB.")] = None,
+    tactic_sources: Annotated[str | None, Option(metavar="NAMES", help="All the sources to use, or 'none'.")] = None,
+    level: Annotated[int | None, Option(metavar="0-5", help="The builder's optimization level.")] = None,
+    max_tactics: Annotated[int | None, Option(metavar="N", help="The most tactics to time for a layer.")] = None,
+    timing_iterations: Annotated[int | None, Option(metavar="N", help="Runs averaged in each timing.")] = None,
+    threads: Annotated[int | None, Option(metavar="N", help="Threads for each build.")] = None,
+    timing_cache: options.TimingCache = None,
+    plugins: options.Plugins = None,
+    strategy: Annotated[str, Option(metavar="NAME|FILE", help="default, quick, profile, or a TOML file.")] = "default",
+    simplify: Annotated[bool, Option(help="Let retries use a simplified model.")] = True,
+    max_pieces: Annotated[int, Option(metavar="N", help="The most engines to split into; 1 forbids splits.")] = 64,
+    jobs: Annotated[int | None, Option(metavar="N", help="Builds at once. [default: 1; on RTX, one a core]")] = None,
+    memory: options.Memory = None,
+    builder: Annotated[str, Option(metavar="NAME", help="auto, tensorrt or rtx.")] = "auto",
+    builder_python: options.BuilderPython = None,
+    target: options.Target = None,
+    device: options.Device = None,
+    dry_run: Annotated[bool, _flag("--dry-run", "Print the plan, and build nothing.")] = False,
+    resume: Annotated[bool, _flag("--resume", "Go on with the run in the output folder.")] = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Find a build that fits the budget, and report where the time went.
+
+    \b
+      buildprof diagnose --example mesh --budget 10s
+      buildprof diagnose model.onnx --fp16 --shapes input_ids:1x128 --budget 5m
+    """
+    from buildprof.workflows import diagnosing
+
+    settings = settings_from(
+        {
+            "fp16": fp16,
+            "bf16": bf16,
+            "int8": int8,
+            "fp8": fp8,
+            "tf32": tf32,
+            "strongly_typed": strongly_typed,
+            "precision_constraints": precision_constraints.lower(),
+            "layer_precisions": [_layer_rule(rule) for rule in _items(layer_precisions)],
+            "calibration_cache": calibration_cache,
+            "workspace_bytes": None if workspace is None else parse_size(workspace, "--workspace"),
+            "tactic_sources": None if tactic_sources is None else _sources(tactic_sources),
+            "optimization_level": level,
+            "max_tactics": max_tactics,
+            "timing_iterations": timing_iterations,
+            "threads": threads,
+            "timing_cache": timing_cache,
+            "plugins": plugins or [],
+        }
+    )
+    arguments: dict[str, Any] = {
+        "budget": budget,
+        "deadline": deadline,
+        "settings": settings,
+        "strategy": strategy,
+        "max_pieces": max_pieces,
+        "jobs": jobs,
+        "memory": memory,
+    }
+    path = _model_path(model, example)
+    if dry_run:
+        from buildprof.records.shapes import parse_profiles
+        from buildprof.report.plan import plan_lines
+        from buildprof.report.terminal import plain
+        from buildprof.workflows.planning import plan
+
+        request = diagnosing.Request.of(
+            path, given=parse_profiles(shapes, min_shapes, opt_shapes, max_shapes), **arguments
+        )
+        with closing(request.start_workers(builder, builder_python, target, device)) as workers:
+            data = plan(request, workers)
+        if as_json:
+            options.print_json(data)
+        else:
+            print(plain("\n".join(plan_lines(data))))
+        return
+    options.run_and_exit(
+        lambda: diagnosing.diagnose(
+            path,
+            out=out,
+            shapes=shapes,
+            min_shapes=min_shapes,
+            opt_shapes=opt_shapes,
+            max_shapes=max_shapes,
+            simplify=simplify,
+            builder=builder,
+            builder_python=builder_python,
+            target=target,
+            device=device,
+            resume=resume,
+            overwrite=overwrite,
+            progress=True,
+            **arguments,
+        ),
+        as_json=as_json,
+    )
+
+
+def _model_path(model: Path | None, example: str | None) -> Path:
+    if model and not example:
+        return model
+    if model or not example:
+        raise InputError("Name one model: an .onnx file, or a generated one such as `--example mesh`.")
+    from buildprof.examples.catalogue import write_example
+
+    return write_example(example, DEFAULT_PARENT / "examples" / f"{example}.onnx")
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _layer_rule(rule: str) -> tuple[str, str]:
+    name, _, precision = rule.rpartition(":")
+    if not name:
+        raise InputError(f"--layer-precisions: cannot read '{rule}'. Write rules like '*norm*:fp32,head:fp16'.")
+    return name, precision.lower()
+
+
+def _sources(text: str) -> list[str]:
+    names = [name.upper() for name in _items(text)]
+    if any(name[0] in "+-" for name in names):
+        raise InputError(
+            "--tactic-sources takes the whole set, with no + or -: such as CUBLAS,JIT_CONVOLUTIONS, or none."
+        )
+    return [name for name in names if name != "NONE"]

@@ -1,0 +1,41 @@
+"""Flags that several commands share, and how a run's end is printed."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from buildprof.workflows.result import Result
+
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="Host memory for each build, such as 16G. [default: what is free]")
+]
+BuilderPython = Annotated[Path | None, Option(metavar="FILE", help="The Python that has TensorRT, if not this one.")]
+Target = Annotated[
+    str | None, Option(metavar="GPUS", help="What RTX builds for: sm86,sm89. [default: this GPU, or sm89]")
+]
+Device = Annotated[int | None, Option(metavar="N", help="The GPU to build on.")]
+TimingCache = Annotated[Path | None, Option(metavar="FILE", help="A timing cache to load, and to save after a build.")]
+Plugins = Annotated[list[Path] | None, Option("--plugin", metavar="FILE", help="A plugin library to load. Repeatable.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the output folder holds.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
+
+
+def print_json(data: dict[str, Any]) -> None:
+    print(json.dumps(data, indent=1))
+
+
+def run_and_exit(job: Callable[[], Result], *, as_json: bool) -> None:
+    """Progress goes to stderr. The verdict goes to stdout, unless that is kept for JSON."""
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        result = job()
+    if as_json:
+        print_json(result.report)
+    raise typer.Exit(0 if result.outcome == "built" else 1)

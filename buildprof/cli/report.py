@@ -1,0 +1,23 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from . import options
+
+
+def report(folder: Annotated[Path, Argument(metavar="DIR")], as_json: options.Json = False) -> None:
+    """Draw a run's reports again, also those of a run that was killed."""
+    from rich.console import Console
+
+    from buildprof.records.folder import RunFolder
+    from buildprof.report.terminal import print_verdict
+    from buildprof.workflows.reporting import open_run, write_reports
+
+    result = write_reports(folder)
+    if as_json:
+        options.print_json(result.report)
+    else:
+        print_verdict(Console(highlight=False), open_run(RunFolder(folder)), folder)

@@ -1,0 +1,1 @@
+"""Generated models, for trying buildprof with no GPU and no download."""

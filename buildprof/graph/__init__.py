@@ -1,0 +1,1 @@
+"""ONNX to ONNX: loading, simplifying, shapes, blocks and cuts."""

@@ -1,0 +1,107 @@
+"""Where a model can be cut, and where it is best cut. A cut at position p falls just before working node p."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+from onnx import TensorProto
+
+from .blocks import Repeat, find_repeats
+from .dataflow import Dataflow, tensors_read_as_shapes
+from .tensors import Tensor, TensorTable
+
+_BINDABLE_TYPES = (
+    *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16),
+    *(TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL),
+)
+_MOST_DIMENSIONS = 8
+# What makes a cut worse, in units of one more tensor crossing it.
+_COST_OF_A_SHAPE = 0.5
+_COST_INSIDE_A_BLOCK = 1.25
+_COST_OF_DOUBLING_THE_BYTES = 0.1
+_COST_OF_MISSING_BY_A_PIECE = 6.0
+_NUMBERED_MODULE = re.compile(r".*?[./_]\d+/")
+
+
+class CutPlanner:
+    def __init__(self, flow: Dataflow, table: TensorTable) -> None:
+        self.flow, self.table = flow, table
+        self.size = len(flow)
+        as_shapes = tensors_read_as_shapes(flow.model)
+        # Each tensor adds to every cut from just after its writer to its last reader.
+        changes = np.zeros((3, self.size + 2))
+        for name, last in flow.last_read.items():
+            measured = flow.shapes_taken.get(name)
+            tensor = table.tensors.get(measured or name)
+            first = flow.position[measured or name]
+            if tensor is None or not self._has_ranges(tensor):
+                width, size, barred = 1.0, 0, True
+            elif measured:
+                width, size, barred = (0.0 if tensor.fixed else _COST_OF_A_SHAPE), 0, False
+            else:
+                # "QuantizeLinear" also finds DequantizeLinear, whose consumer has to see it to run quantized.
+                quantized = "quantizelinear" in flow.working[first].op_type.lower()
+                unfit = tensor.elem_type not in _BINDABLE_TYPES or len(tensor.shapes[1]) > _MOST_DIMENSIONS
+                width, size, barred = 1.0, math.prod(tensor.shapes[1]), quantized or unfit or name in as_shapes
+            changes[:, first + 1] += (width, size, barred)
+            changes[:, last + 1] -= (width, size, barred)
+        self.width, elements, barriers = np.cumsum(changes, axis=1)[:, : self.size + 1]
+        self._narrowness = self.width + _COST_OF_DOUBLING_THE_BYTES * np.log2(np.maximum(elements, 1))
+        self.allowed = barriers < 0.5
+
+    def _has_ranges(self, tensor: Tensor) -> bool:
+        """A size that does not grow with the inputs' sizes has no min, opt and max that TensorRT would accept."""
+        ranges = map(tensor.range_in, range(self.table.profiles))
+        return tensor.fixed or (len(set(map(len, tensor.shapes))) == 1 and all(shape.ordered for shape in ranges))
+
+    @cached_property
+    def repeats(self) -> list[Repeat]:
+        return find_repeats([(node.op_type, len(node.input)) for node in self.flow.working])
+
+    @cached_property
+    def block_starts(self) -> list[int]:
+        """Where a numbered module (`/layer.7/`) begins, or else the narrowest point of each repeat."""
+        modules = [(match := _NUMBERED_MODULE.match(node.name)) and match[0] for node in self.flow.working]
+        named = {at for at in range(1, self.size) if modules[at] and modules[at] != modules[at - 1]}
+        starts = set(named)
+        for repeat in self.repeats:
+            if not any(repeat.start < at < repeat.stop for at in named):
+                # Judged in the second block, since the first may lean on what comes before it.
+                second = range(repeat.start + repeat.period, repeat.start + 2 * repeat.period)
+                best = min(second, key=lambda at: (not self.allowed[at], round(self._narrowness[at], 6)))
+                starts.update(range(best - repeat.period, repeat.stop + 1, repeat.period))
+        return sorted(starts)
+
+    @cached_property
+    def _cost(self) -> np.ndarray:
+        cost = np.where(self.allowed, self._narrowness + _COST_INSIDE_A_BLOCK, np.inf)
+        cost[self.block_starts] -= _COST_INSIDE_A_BLOCK
+        return cost
+
+    def best_near(self, target: float, scale: float, start: int, stop: int, avoid: Collection[int] = ()) -> int | None:
+        """The best cut strictly between `start` and `stop`, given that it should lie within `scale` of `target`."""
+        positions = np.arange(start + 1, stop)
+        cost = self._cost[positions] + _COST_OF_MISSING_BY_A_PIECE * np.abs(positions - target) / scale
+        cost[np.isin(positions, list(avoid))] = np.inf
+        return int(positions[np.argmin(cost)]) if np.isfinite(cost).any() else None
+
+    def divide(self, start: int, stop: int, parts: int, avoid: Collection[int] = ()) -> list[int]:
+        """Cuts that divide a range into about equal parts; fewer if it has too few places to cut."""
+        cuts: list[int] = []
+        for left in range(parts, 1, -1):
+            begin = cuts[-1] if cuts else start
+            share = (stop - begin) / left
+            cut = self.best_near(begin + share, share, begin, stop, avoid)
+            if cut is None:
+                break
+            cuts.append(cut)
+        return cuts
+
+
+def ranges_between(cuts: Collection[int], size: int) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise([0, *sorted(cuts), size])))

@@ -1,0 +1,129 @@
+"""Which nodes do a model's real work, and which only compute constants and shapes.
+
+A *working* node depends on the values of the model's inputs. Cuts fall between working nodes.
+A *floating* node depends only on constants and on shapes, so any piece that needs it can have its own copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnx import NodeProto, TensorProto
+
+from .model import Model, dims_of
+from .walk import reads, subgraphs, writes
+
+SHAPE_READERS = ("Shape", "Size")
+RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+# The inputs whose values decide the shape of an op's output.
+_SHAPE_SLOTS = {
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Split", "Squeeze", "Unsqueeze", "Pad", "OneHot"), (1,)),
+    "Upsample": (1,),
+    "ConstantOfShape": (0,),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+_DATA_DEPENDENT_OPS = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
+
+
+def shape_operands(node: NodeProto) -> list[str]:
+    slots = _SHAPE_SLOTS.get(node.op_type, ())
+    return [node.input[slot] for slot in slots if slot < len(node.input) and node.input[slot]]
+
+
+def tensors_read_as_shapes(model: Model) -> set[str]:
+    """Tensors whose values reach a shape operand. TensorRT calls them shape tensors."""
+    found: set[str] = set()
+    for node in reversed(model.proto.graph.node):
+        found.update(shape_operands(node))
+        if node.op_type not in SHAPE_READERS and not found.isdisjoint(node.output):
+            found.update(reads(node))
+    return found
+
+
+def shape_inputs(model: Model) -> set[str]:
+    """The model's inputs that are shapes themselves: a profile gives their values."""
+    small = {
+        value.name
+        for value in model.inputs
+        if value.type.tensor_type.elem_type in (TensorProto.INT32, TensorProto.INT64)
+        and (dims := dims_of(value)) is not None
+        and len(dims) <= 1
+        and all(isinstance(dim, int) for dim in dims)
+    }
+    return small & tensors_read_as_shapes(model) if small else set()
+
+
+class Dataflow:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.outputs = [value.name for value in model.proto.graph.output]
+        self.working: list[NodeProto] = []
+        self.position: dict[str, int] = {}  # tensor -> the working node that writes it
+        self.floating: dict[str, NodeProto] = {}  # tensor -> the floating node that writes it
+        self.reads: list[list[str]] = []  # by position
+        # Tensor -> the last position that needs it, for working tensors and for the shapes taken of them.
+        self.last_read: dict[str, int] = {}
+        self.shapes_taken: dict[str, str] = {}  # a Shape node's output -> the working tensor that it measures
+
+        data = {value.name for value in model.inputs} - shape_inputs(model)
+        shapes_behind: dict[str, frozenset[str]] = {}
+        outputs = set(self.outputs)
+        for node, needs in self._live_nodes():
+            behind = frozenset[str]().union(*(shapes_behind[name] for name in needs if name in shapes_behind))
+            takes_shape = node.op_type in SHAPE_READERS
+            computes = (not takes_shape and not data.isdisjoint(needs)) or node.op_type in RANDOM_OPS or subgraphs(node)
+            if computes or not outputs.isdisjoint(node.output):
+                self._add_working(node, needs, behind)
+                data.update(writes(node))
+                continue
+            if takes_shape and needs[0] in self.position:
+                self.shapes_taken[node.output[0]] = needs[0]
+                behind = frozenset(node.output)
+            for name in writes(node):
+                self.floating[name] = node
+                if behind:
+                    shapes_behind[name] = behind
+
+    def _live_nodes(self) -> list[tuple[NodeProto, list[str]]]:
+        wanted, live = set(self.outputs), []
+        for node in reversed(self.model.proto.graph.node):
+            if not wanted.isdisjoint(node.output):
+                live.append((node, reads(node)))
+                wanted.update(live[-1][1])
+        return live[::-1]
+
+    def _add_working(self, node: NodeProto, needs: list[str], shapes: Iterable[str]) -> None:
+        here = len(self.working)
+        self.working.append(node)
+        self.reads.append(needs)
+        self.last_read.update(dict.fromkeys([*(name for name in needs if name in self.position), *shapes], here))
+        self.position.update(dict.fromkeys(writes(node), here))
+
+    def __len__(self) -> int:
+        return len(self.working)
+
+    def crossing(self, cut: int) -> list[str]:
+        """The tensors that are written before a cut and read after it."""
+        return [name for name, last in self.last_read.items() if self.position.get(name, cut) < cut <= last]
+
+    def data_dependent(self, known_shape: set[str]) -> set[str]:
+        """Tensors whose shapes depend on data, so that no sample run can bound them."""
+        found: set[str] = set()
+        for node in self.model.proto.graph.node:
+            from_data = any(name in self.position or name in found for name in shape_operands(node))
+            has_scan_outputs = node.op_type == "Loop" and len(node.output) > len(node.input) - 2
+            if (
+                from_data
+                or has_scan_outputs
+                or node.op_type in _DATA_DEPENDENT_OPS
+                or not found.isdisjoint(reads(node))
+            ):
+                # The shape of a Shape is known, but its values are not, and they go on to decide other shapes.
+                found.update(
+                    name
+                    for name in writes(node)
+                    if name not in known_shape or (name in self.floating and not found.isdisjoint(reads(node)))
+                )
+        return found

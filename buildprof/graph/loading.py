@@ -1,0 +1,133 @@
+"""Opening the user's model, and saying plainly what is wrong with a file that is not one."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, TensorProto
+
+from buildprof.records.errors import InputError
+
+from .model import Model, model_like, tensor_bytes
+from .walk import all_tensors, given_names, name_uniquely, reads, topological_order, writes
+from .weights import check_external, files_digest, inline, is_external
+
+_LARGE_BYTES = 1 << 20
+_LARGE_EXTERNAL_BYTES = 1 << 16  # lower, because a model with external data may have thousands of mid-sized weights
+_PROTOBUF_LIMIT = 2 << 30
+_EXPORT = "Export the model to ONNX first (torch.onnx.export)."
+_OTHER_FILES = {
+    b"version https://git-lfs": (
+        "a Git LFS pointer, not the model itself",
+        "Run `git lfs pull`, or download the file.",
+    ),
+    b"PK\x03\x04": ("a zip archive, perhaps a PyTorch checkpoint", _EXPORT),
+    b"\x80\x02": ("a pickle, perhaps a PyTorch checkpoint", _EXPORT),
+    b"\x1f\x8b": ("compressed with gzip", "Unpack it first."),
+    b"ftrt": ("a TensorRT engine", "Give the ONNX model that it was built from."),
+    b"vtrt": ("a TensorRT-RTX engine", "Give the ONNX model that it was built from."),
+    b"<": ("a web page", "Download the raw file, not the page that shows it."),
+}
+
+
+def load_model(path: Path) -> Model:
+    """ONNX's own checker is not used: it rejects plugin ops and unsorted nodes, which TensorRT builds."""
+    path = path.absolute()  # not resolved: external data lies beside a link, not beside its target
+    original = _parse(path)
+    graph = original.graph
+    name_uniquely(graph.node)
+    order = _checked_order(graph, path)
+    data_files = _check_tensors(graph, path)
+
+    weights = {tensor.name: tensor for tensor in graph.initializer if _is_large(tensor)}
+    constants = {tensor.name for tensor in graph.initializer}
+    light = GraphProto(
+        name=graph.name or "main",
+        node=[graph.node[index] for index in order],
+        initializer=[tensor for tensor in graph.initializer if tensor.name not in weights],
+        sparse_initializer=graph.sparse_initializer,
+        input=[value for value in graph.input if value.name not in constants],
+        output=graph.output,
+        value_info=graph.value_info,
+    )
+    for tensor in filter(is_external, all_tensors(light) if data_files else ()):
+        inline(tensor, path)
+    # Origins keep the file's order, which is how TensorRT's parser numbers nodes.
+    origins = {node.name: (node.name,) for node in graph.node}
+    digest = files_digest([path, *data_files])
+    return Model(model_like(original, light), weights, path, digest, origins, has_data_files=bool(data_files))
+
+
+def graph_digest(model: Model) -> str:
+    """Of the nodes and their wiring, but not of the weights' values."""
+    lines = (f"{node.name}|{node.op_type}|{'|'.join(writes(node))}\n" for node in model.proto.graph.node)
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
+def _parse(path: Path) -> ModelProto:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name the .onnx file in it.")
+    try:
+        if path.stat().st_size >= _PROTOBUF_LIMIT:
+            raise InputError(f"{path} is over 2 GiB, which no ONNX file can be. Export it with external data.")
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise InputError(f"The model {path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read the model {path}: {error.strerror}.") from None
+    if not data:
+        raise InputError(f"The model {path} is empty. Export or download it again.")
+    for magic, (what, remedy) in _OTHER_FILES.items():
+        if data[:64].lstrip(b"\xef\xbb\xbf \r\n").startswith(magic):
+            raise InputError(f"{path} is not an ONNX model: it is {what}. {remedy}")
+    model = ModelProto()
+    try:
+        model.ParseFromString(data)
+    except DecodeError:
+        model.Clear()
+    if model.graph.node and model.graph.output and model.opset_import:
+        return model
+    if model.HasField("graph") and model.opset_import:
+        raise InputError(f"{path} has no {'outputs' if model.graph.node else 'nodes'}. Check the export.")
+    if data.startswith(b"\x08"):  # the tag of ir_version, which every exporter writes first
+        raise InputError(f"{path} starts like an ONNX model, but is truncated or damaged. Export or download it again.")
+    raise InputError(f"{path} is not an ONNX model. {_EXPORT}")
+
+
+def _checked_order(graph: GraphProto, path: Path) -> list[int]:
+    def invalid(problem: str) -> InputError:
+        return InputError(f"{path} is not a valid ONNX graph: {problem}. Export it again, or undo the last edit to it.")
+
+    written = Counter(name for node in graph.node for name in writes(node))
+    for name, count in written.items():
+        if count > 1:
+            raise invalid(f"{count} nodes write the tensor '{name}'")
+    known = given_names(graph) | written.keys()
+    for node in graph.node:
+        if missing := [name for name in reads(node) if name not in known]:
+            raise invalid(f"the node '{node.name}' reads '{missing[0]}', which nothing provides")
+    for output in graph.output:
+        if output.name not in known:
+            raise invalid(f"nothing provides the output '{output.name}'")
+    order = topological_order(graph.node, range(len(graph.node)))
+    if stuck := set(range(len(graph.node))).difference(order):
+        raise invalid(f"the node '{graph.node[min(stuck)].name}' is in or after a cycle")
+    return order
+
+
+def _check_tensors(graph: GraphProto, path: Path) -> list[Path]:
+    """The external data files, each known to hold what the model expects of it."""
+    files: dict[Path, None] = {}
+    for tensor in all_tensors(graph):
+        if tensor.data_type == TensorProto.UNDEFINED or tensor.data_type not in TensorProto.DataType.values():
+            raise InputError(f"{path}: the tensor '{tensor.name}' has an unknown type. Upgrade onnx, or export again.")
+        if is_external(tensor):
+            files[check_external(tensor, path).path] = None
+    return list(files)
+
+
+def _is_large(tensor: TensorProto) -> bool:
+    return tensor_bytes(tensor) >= (_LARGE_EXTERNAL_BYTES if is_external(tensor) else _LARGE_BYTES)

@@ -1,0 +1,114 @@
+"""A model in memory. Large weights are held apart, so that work on the graph never copies them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+from buildprof.records.shapes import format_dims
+
+from .walk import all_nodes, all_tensors, reads
+
+Dim = int | str | None
+_FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+_PACKED_TYPES = ("INT4", "UINT4", "FLOAT4E2M1")
+
+
+@dataclass(frozen=True)
+class Model:
+    proto: ModelProto  # nodes have unique names and are in running order; no large weights
+    weights: Mapping[str, TensorProto]  # the large ones, shared with every model derived from this one
+    source: Path  # the file that the weights came from
+    source_digest: str
+    origins: Mapping[str, tuple[str, ...]]  # node -> the user's nodes that it stands for, the closest first
+    has_data_files: bool = False
+
+    @cached_property
+    def inputs(self) -> list[ValueInfoProto]:
+        return list(self.proto.graph.input)
+
+    @cached_property
+    def nodes(self) -> dict[str, NodeProto]:
+        return {node.name: node for node in self.proto.graph.node}
+
+    @cached_property
+    def size(self) -> int:
+        """Nodes that compute something. Whether a constant is a node or an initializer is the exporter's whim."""
+        return sum(node.op_type != "Constant" for node in all_nodes(self.proto.graph))
+
+    @cached_property
+    def used_weights(self) -> list[TensorProto]:
+        graph = self.proto.graph
+        names = {name for node in graph.node for name in reads(node)} | {output.name for output in graph.output}
+        return [tensor for name, tensor in self.weights.items() if name in names]
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(map(tensor_bytes, (*self.used_weights, *all_tensors(self.proto.graph))))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(
+            self.source_digest.encode() + self.proto.SerializeToString(deterministic=True)
+        ).hexdigest()
+
+    def with_proto(self, proto: ModelProto, origins: Mapping[str, tuple[str, ...]] | None = None) -> Model:
+        return replace(self, proto=proto, origins=self.origins if origins is None else origins)
+
+    def with_weights_as_inputs(self) -> ModelProto:
+        """A small, valid ONNX model that other tools can work on, however large the weights are."""
+        proto = copy_of(self.proto)
+        proto.graph.input.extend(
+            helper.make_tensor_value_info(it.name, it.data_type, it.dims) for it in self.used_weights
+        )
+        return proto
+
+    def user_names(self, nodes: Iterable[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for node in nodes for name in self.origins.get(node, ())))
+
+
+def copy_of(proto: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(proto)
+    return copy
+
+
+def model_like(template: ModelProto, graph: onnx.GraphProto) -> ModelProto:
+    return ModelProto(
+        ir_version=max(template.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS),
+        opset_import=template.opset_import,
+        functions=template.functions,
+        metadata_props=template.metadata_props,
+        producer_name="buildprof",
+        graph=graph,
+    )
+
+
+def tensor_bytes(tensor: TensorProto) -> int:
+    count = math.prod(tensor.dims)
+    if TensorProto.DataType.Name(tensor.data_type) in _PACKED_TYPES:
+        return (count + 1) // 2
+    return int(count * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+
+
+def dims_of(value: ValueInfoProto) -> list[Dim] | None:
+    """Numbers where fixed, names where named, None where anonymous. None in place of the list: unknown rank."""
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    ]
+
+
+def describe_value(value: ValueInfoProto) -> str:
+    dims, kind = dims_of(value), TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()
+    return f"{kind} [{', '.join(format_dims([dim]) for dim in dims)}]" if dims is not None else kind

@@ -1,0 +1,148 @@
+"""Cutting part of a model out as a model of its own, with the shape ranges of its inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from buildprof.records.shapes import Dims, Profile, ShapeRange
+
+from .dataflow import Dataflow
+from .model import Dim, Model, dims_of, model_like
+from .tensors import Tensor, TensorTable
+from .walk import reads, writes
+
+
+@dataclass(frozen=True)
+class Part:
+    model: Model
+    profiles: tuple[Profile, ...]
+
+
+class Extractor:
+    def __init__(self, flow: Dataflow, table: TensorTable, profiles: tuple[Profile, ...]) -> None:
+        self._flow, self._tensors, self._profiles = flow, table.tensors, profiles
+        graph = flow.model.proto.graph
+        self._inputs = {value.name: value for value in graph.input}
+        self._outputs = {value.name: value for value in graph.output}
+        self._constants = {tensor.name: tensor for tensor in graph.initializer}
+        self._rank = {name: index for index, name in enumerate(flow.model.nodes)}
+        # Dimensions that agree in every sample share a name, which lets TensorRT drop checks and broadcasts.
+        self._dim_names: dict[Dims, str] = {}
+        for name, value in self._inputs.items():
+            for axis, dim in enumerate(dims_of(value) or () if name in self._tensors else ()):
+                if isinstance(dim, str) and dim.isidentifier():
+                    self._dim_names.setdefault(tuple(shape[axis] for shape in self._tensors[name].shapes), dim)
+
+    def chain(self, ranges: Sequence[range]) -> list[Part]:
+        """Pieces that together are the whole model, joined by tensor name."""
+        flow = self._flow
+        anywhere = {name for node in flow.model.nodes.values() for name in reads(node)} | self._outputs.keys()
+        available: set[str] = set()
+        parts = []
+        for span in ranges:
+            written = [name for at in span for name in writes(flow.working[at])]
+            outputs = [name for name in self._outputs if flow.position.get(name, len(flow) - 1) in span]
+            outputs += [
+                name for name in written if flow.last_read.get(name, -1) >= span.stop and name not in self._outputs
+            ]
+            available.update(outputs)
+            outputs += [
+                shape
+                for shape, name in flow.shapes_taken.items()
+                if flow.position[name] in span and flow.last_read.get(shape, -1) >= span.stop
+                if name not in available and not self._tensors[name].fixed
+            ]
+            # An input that nothing reads is still one of the model's bindings.
+            unread = [name for name in self._inputs if name not in anywhere] if span.start == 0 else []
+            parts.append(self.extract(span, outputs, available, unread))
+        return parts
+
+    def extract(
+        self,
+        positions: Iterable[int],
+        outputs: Sequence[str],
+        available: Collection[str] = (),
+        unread: Sequence[str] = (),
+    ) -> Part:
+        """The working nodes at `positions`, with copies of the constants and shape arithmetic that they need.
+
+        Of a tensor from elsewhere that is needed only for its shape, the part takes the tensor if it is `available`,
+        and otherwise just the shape.
+        """
+        flow = self._flow
+        nodes = {flow.working[at].name: flow.working[at] for at in positions}
+        inside = {name for node in nodes.values() for name in writes(node)}
+        by_value = {name for node in nodes.values() for name in reads(node)}
+        incoming, constants, shapes = dict.fromkeys(unread), [], {}
+        pending, seen = [*outputs, *by_value], set(inside)
+        while pending:
+            if (name := pending.pop()) in seen:
+                continue
+            seen.add(name)
+            measured = flow.shapes_taken.get(name)
+            if measured and measured not in inside and measured not in by_value:
+                values = self._shape_values(name, measured)
+                if values.fixed:
+                    array = np.array(values.shapes[0], np.int64)
+                    constants.append(numpy_helper.from_array(array if self._dims(name) else array.reshape(()), name))
+                    continue
+                if measured not in available:
+                    shapes[name] = values
+                    continue
+            if name in flow.floating:
+                nodes[flow.floating[name].name] = flow.floating[name]
+                pending.extend(reads(flow.floating[name]))
+            elif name in self._constants:
+                constants.append(self._constants[name])
+            elif name in self._inputs or name in flow.position:
+                incoming[name] = None
+
+        inputs = [name for name in self._inputs if name in incoming] + sorted(
+            {*incoming, *shapes} - self._inputs.keys()
+        )
+        source = flow.model.proto.graph
+        graph = GraphProto(
+            name=source.name,
+            node=sorted(nodes.values(), key=lambda node: self._rank[node.name]),
+            initializer=sorted(constants, key=lambda tensor: tensor.name),
+            sparse_initializer=[tensor for tensor in source.sparse_initializer if tensor.values.name in seen],
+            input=[self._inputs.get(name) or self._declare(name) for name in inputs],
+            output=[self._outputs.get(name) or self._declare(name) for name in outputs],
+        )
+        profiles = tuple(
+            {name: profile.get(name) or self._range(name, shapes.get(name), index) for name in inputs}
+            for index, profile in enumerate(self._profiles)
+        )
+        return Part(flow.model.with_proto(model_like(flow.model.proto, graph)), profiles)
+
+    def _range(self, name: str, values: Tensor | None, profile: int) -> ShapeRange:
+        if values:
+            return ShapeRange(*values.range_in(profile).points, values=True)
+        return self._tensors[name].range_in(profile)
+
+    def _shape_values(self, shape: str, measured: str) -> Tensor:
+        """What a Shape or Size node gives in each sample."""
+        node: NodeProto = self._flow.floating[shape]
+        limits = {attribute.name: attribute.i for attribute in node.attribute}
+        samples = (dims[limits.get("start", 0) : limits.get("end")] for dims in self._tensors[measured].shapes)
+        return Tensor(
+            TensorProto.INT64, tuple((math.prod(dims),) if node.op_type == "Size" else dims for dims in samples)
+        )
+
+    def _dims(self, name: str) -> list[Dim]:
+        if measured := self._flow.shapes_taken.get(name):
+            scalar = self._flow.floating[name].op_type == "Size"
+            return [] if scalar else [len(self._shape_values(name, measured).shapes[0])]
+        return [
+            sizes[0] if len(set(sizes)) == 1 else self._dim_names.get(sizes) or f"dim_{'_'.join(map(str, sizes))}"
+            for sizes in zip(*self._tensors[name].shapes, strict=True)
+        ]
+
+    def _declare(self, name: str) -> ValueInfoProto:
+        elem_type = TensorProto.INT64 if name in self._flow.shapes_taken else self._tensors[name].elem_type
+        return helper.make_tensor_value_info(name, elem_type, self._dims(name))

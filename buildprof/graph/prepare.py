@@ -1,0 +1,124 @@
+"""Pinning, simplifying and folding a model. A simplifier that misbehaves is set aside, and the others go on."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx
+from onnx import GraphProto, ModelProto
+
+from buildprof.processes.helper import HelperFailed
+from buildprof.records.events import Found, Simplified
+from buildprof.records.findings import Finding
+from buildprof.records.journal import Emit
+from buildprof.records.shapes import Profile
+from buildprof.records.units import format_bytes
+
+from .checks import compare_variant
+from .dataflow import Dataflow
+from .model import Model, model_like
+from .origins import traced
+from .profiles import pinned, profile_points
+from .simplifiers import simplify_file
+from .tensors import without_stale_shapes
+from .variant import Variant, Workshop
+from .walk import all_nodes
+
+_BLOAT_ALLOWED_BYTES = 16 << 20
+_BLOAT_ALLOWED_SHARE = 0.1
+
+
+class _SetAside(Exception):
+    """The message completes the sentence "It ..."."""
+
+
+@dataclass(frozen=True)
+class Preparation:
+    model: Model
+    profiles: tuple[Profile, ...]
+    workshop: Workshop
+    emit: Emit
+    keep_tensor_names: bool = False
+
+    def run(self, simplifiers: Sequence[str], seconds: float) -> Variant:
+        until = time.monotonic() + seconds
+        model = pinned(without_stale_shapes(self.model), profile_points(self.profiles))
+        kept = []
+        for simplifier in simplifiers:
+            began, before = time.monotonic(), model
+            try:
+                model = self._simplify(model, simplifier, until)
+                kept.append(simplifier)
+            except (_SetAside, HelperFailed) as problem:
+                if self.workshop.helper.closed:  # the run has no more use for it
+                    break
+                message = f"{simplifier} was set aside: it {problem}. The run goes on without it; nothing needs doing."
+                self.emit(Found(Finding("simplifier_set_aside", message)))
+            removed = dict((_op_counts(before) - _op_counts(model)).most_common())
+            took = round(time.monotonic() - began, 3)
+            self.emit(Simplified(simplifier, took, before.size, model.size, simplifier in kept, removed))
+        return Variant(model, self.profiles, self.workshop, tuple(kept))
+
+    def _simplify(self, model: Model, simplifier: str, until: float) -> Model:
+        helper, folder = self.workshop.helper, self.workshop.folder
+        source, target = folder / "simplifier-input.onnx", folder / "simplifier-output.onnx"
+        onnx.save(model.with_weights_as_inputs(), source)
+        # Half of what is left, so that one that hangs leaves time for the rest.
+        helper.call((until - time.monotonic()) / 2, simplify_file, simplifier, source, target)
+        if target.stat().st_size > source.stat().st_size + self._bloat_allowed:
+            growth = format_bytes(target.stat().st_size - source.stat().st_size)
+            raise _SetAside(f"bloated the weights by {growth}")
+        simplified = traced(model, self._with_contract_of(model, onnx.load(target)))
+        if simplified.proto.graph.node == model.proto.graph.node and _same_constants(simplified, model):
+            return model
+        if self.keep_tensor_names and not Dataflow(simplified).position.keys() <= Dataflow(model).position.keys():
+            raise _SetAside("renamed tensors, which the calibration cache knows by name")
+        onnx.save(simplified.proto, target)
+        try:
+            check = helper.call(until - time.monotonic(), compare_variant, self.model.source, target, self.profiles)
+        except HelperFailed as problem:
+            raise _SetAside(f"could not be checked, since onnxruntime {problem}") from None
+        if check.mismatch:
+            raise _SetAside(f"changed the outputs ({check.mismatch})")
+        if check.unchecked:
+            message = (
+                f"The simplified model was not compared with the original, because {check.unchecked}. "
+                "Check the engine's outputs, or use --no-simplify."
+            )
+            self.emit(Found(Finding("simplification_unchecked", message)))
+        return simplified
+
+    @property
+    def _bloat_allowed(self) -> float:
+        return max(_BLOAT_ALLOWED_BYTES, _BLOAT_ALLOWED_SHARE * self.model.weight_bytes)
+
+    @staticmethod
+    def _with_contract_of(model: Model, result: ModelProto) -> ModelProto:
+        """The simplifier's nodes, between the model's own inputs and outputs."""
+        old, new = model.proto.graph, result.graph
+        if [value.name for value in new.output] != [value.name for value in old.output]:
+            raise _SetAside("changed the names or the order of the outputs")
+        if domains := {node.domain for node in all_nodes(new)} - {"", *(it.domain for it in model.proto.opset_import)}:
+            raise _SetAside(f"brought in operators from {', '.join(sorted(domains))}")
+        graph = GraphProto(
+            name=old.name,
+            node=new.node,
+            initializer=new.initializer,
+            sparse_initializer=new.sparse_initializer,
+            input=old.input,
+            output=old.output,
+            value_info=old.value_info,
+        )
+        return model_like(model.proto, graph)
+
+
+def _op_counts(model: Model) -> Counter[str]:
+    return Counter(node.op_type for node in all_nodes(model.proto.graph) if node.op_type != "Constant")
+
+
+def _same_constants(one: Model, other: Model) -> bool:
+    first, second = ({tensor.name: tensor for tensor in it.proto.graph.initializer} for it in (one, other))
+    return first == second

@@ -1,0 +1,89 @@
+"""Walking a graph, with the subgraphs of If, Loop and Scan taken into account."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
+
+_GRAPH_ATTRIBUTES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [
+        graph
+        for attribute in node.attribute
+        if attribute.type in _GRAPH_ATTRIBUTES
+        for graph in (attribute.graphs or [attribute.g])
+    ]
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    for node in graph.node:
+        yield node
+        for body in subgraphs(node):
+            yield from all_nodes(body)
+
+
+def all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.type == AttributeProto.TENSOR)
+        for body in subgraphs(node):
+            yield from all_tensors(body)
+
+
+def given_names(graph: GraphProto) -> set[str]:
+    """The tensors that exist before any node has run."""
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    return {value.name for value in graph.input} | {tensor.name for tensor in (*graph.initializer, *sparse)}
+
+
+def reads(node: NodeProto) -> list[str]:
+    """Every tensor that a node needs: its inputs, and what its subgraphs capture."""
+    names = [name for name in node.input if name]
+    for body in subgraphs(node):
+        local = given_names(body).union(*(inner.output for inner in body.node))
+        wanted = [*(name for inner in body.node for name in reads(inner)), *(value.name for value in body.output)]
+        names.extend(name for name in wanted if name not in local)
+    return names
+
+
+def writes(node: NodeProto) -> list[str]:
+    return [name for name in node.output if name]
+
+
+def topological_order(nodes: Sequence[NodeProto], ranks: Sequence[int]) -> list[int]:
+    """Indices in an order that can run, as near to `ranks` as possible. Nodes in or after a cycle are left out."""
+    producer = {name: index for index, node in enumerate(nodes) for name in writes(node)}
+    waiting, followers = [], defaultdict(list)
+    for index, node in enumerate(nodes):
+        sources = {producer[name] for name in reads(node) if name in producer}
+        waiting.append(len(sources))
+        for source in sources:
+            followers[source].append(index)
+    ready = sorted((ranks[index], index) for index, count in enumerate(waiting) if not count)
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready)[1])
+        for follower in followers[order[-1]]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                heapq.heappush(ready, (ranks[follower], follower))
+    return order
+
+
+def name_uniquely(nodes: Sequence[NodeProto]) -> None:
+    """Name unnamed nodes as TensorRT's parser does, and number the repeats of a name."""
+    taken, seen = {node.name for node in nodes}, defaultdict[str, int](int)
+    for node in nodes:
+        stem = node.name or f"node_of_{next(iter(writes(node)), node.op_type)}"
+        seen[stem] += 1
+        if node.name and seen[stem] == 1:
+            continue
+        while (name := stem if seen[stem] == 1 else f"{stem}#{seen[stem]}") in taken:
+            seen[stem] += 1
+        taken.add(name)
+        node.name = name

@@ -1,0 +1,124 @@
+"""What a run appends to events.jsonl. Every report is drawn from these.
+
+This is a stored format. Add events, and fields with defaults; never rename or remove one.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from .findings import Basis, Bottleneck, Finding
+from .settings import Settings
+from .shapes import Profile
+from .trials import BuilderInfo, Role, TrialResult
+
+FORMAT = 1
+Outcome = Literal["built", "over_budget", "failed", "interrupted"]
+
+
+class ModelSummary(Struct, frozen=True):
+    path: str
+    digest: str
+    nodes: int
+    weight_bytes: int
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+class DeliveredPiece(Struct, frozen=True):
+    onnx: str
+    engine: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    seconds: float
+    trial: int
+
+
+class Delivery(Struct, frozen=True):
+    """The engines that a run ends with."""
+
+    build_seconds: float
+    basis: Basis
+    jobs: int
+    step: str
+    settings: Settings
+    simplified: bool
+    warm_timing_cache: bool
+    pieces: tuple[DeliveredPiece, ...]
+
+
+class Event(Struct, kw_only=True, tag_field="event"):
+    at: float = 0.0  # seconds into the run
+
+
+class RunStarted(Event, tag="run_started"):
+    """Opens the record, and each resumed part of it."""
+
+    format: int
+    command: Literal["diagnose", "build"]
+    buildprof: str
+    started: str
+    system: str
+    model: ModelSummary
+    builder: BuilderInfo
+    settings: Settings
+    profiles: tuple[Profile, ...]
+    budget: float
+    deadline: float | None
+    jobs: int
+    strategy: str | None
+
+
+class Found(Event, tag="found"):
+    finding: Finding
+
+
+class Simplified(Event, tag="simplified"):
+    """One preparation step has ended."""
+
+    step: str
+    seconds: float
+    nodes_before: int
+    nodes_after: int
+    kept: bool
+    removed: dict[str, int] = {}
+
+
+class StepSkipped(Event, tag="step_skipped"):
+    step: str
+    reason: str
+
+
+class TrialStarted(Event, tag="trial_started"):
+    number: int
+    label: str
+    role: Role
+    key: str
+    limit: float | None
+    nodes: int
+    settings: Settings
+
+
+class TrialFinished(Event, tag="trial_finished"):
+    result: TrialResult
+
+
+class Blamed(Event, tag="blamed"):
+    """The best explanation so far; a later one replaces it."""
+
+    bottleneck: Bottleneck
+
+
+class Delivered(Event, tag="delivered"):
+    delivery: Delivery
+
+
+class RunFinished(Event, tag="run_finished"):
+    outcome: Outcome
+
+
+AnyEvent = (
+    RunStarted | Found | Simplified | StepSkipped | TrialStarted | TrialFinished | Blamed | Delivered | RunFinished
+)

@@ -1,0 +1,32 @@
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+Basis = Literal["measured", "lower_bound", "estimated"]
+Verdict = Literal["region", "spread", "layers", "none", "unknown"]
+
+
+class Finding(Struct, frozen=True):
+    """Something that the user should know. `code` is stable; `message` says what is wrong and what to do."""
+
+    code: str
+    message: str
+    severity: Literal["note", "warning", "error"] = "warning"
+
+
+class OpCost(Struct, frozen=True):
+    op_type: str
+    count: int
+    seconds: float
+    basis: Basis
+
+
+class Bottleneck(Struct, frozen=True):
+    verdict: Verdict = "unknown"
+    nodes: tuple[str, ...] = ()
+    reproducer: str | None = None
+    ops: tuple[OpCost, ...] = ()
+    explanation: str = "No build ran far enough to show where the time goes."
+    trial: int | None = None  # the trial whose time this explains

@@ -1,0 +1,53 @@
+"""A run's events, gathered into its present state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from . import events
+from .findings import Bottleneck, Finding
+from .trials import TrialResult
+
+
+@dataclass
+class TrialRecord:
+    start: events.TrialStarted
+    result: TrialResult
+    finished: bool = False
+
+
+@dataclass
+class Run:
+    start: events.RunStarted
+    trials: dict[int, TrialRecord] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    preparation: list[events.Simplified] = field(default_factory=list)
+    skipped: list[events.StepSkipped] = field(default_factory=list)
+    bottleneck: Bottleneck = field(default_factory=Bottleneck)
+    delivery: events.Delivery | None = None
+    outcome: events.Outcome = "interrupted"  # until the record says otherwise
+    seconds: float = 0.0
+
+    def apply(self, event: events.AnyEvent) -> None:
+        self.seconds = max(self.seconds, event.at)
+        match event:
+            case events.RunStarted():
+                # A resumed run keeps its trials and engines, and draws its conclusions anew.
+                self.start, self.outcome = event, "interrupted"
+                self.findings, self.preparation, self.skipped = [], [], []
+            case events.Found(finding=finding) if finding not in self.findings:
+                self.findings.append(finding)
+            case events.Simplified():
+                self.preparation.append(event)
+            case events.StepSkipped():
+                self.skipped.append(event)
+            case events.TrialStarted(number=number):
+                self.trials[number] = TrialRecord(event, TrialResult(number, "stopped", 0.0))
+            case events.TrialFinished(result=result) if result.number in self.trials:
+                self.trials[result.number] = TrialRecord(self.trials[result.number].start, result, finished=True)
+            case events.Blamed():
+                self.bottleneck = event.bottleneck
+            case events.Delivered():
+                self.delivery = event.delivery
+            case events.RunFinished():
+                self.outcome = event.outcome

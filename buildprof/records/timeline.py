@@ -1,0 +1,66 @@
+"""Where one build's time went."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+# `compiler` is time inside a ForeignNode, which TensorRT's graph compiler builds in silence.
+Work = Literal["parsing", "graph", "compiler", "convolution", "pointwise", "reformat", "other_tactics", "other"]
+TACTIC_WORK: tuple[Work, ...] = ("convolution", "pointwise", "reformat", "other_tactics")
+WORK_NAMES: dict[Work, str] = {
+    "parsing": "parsing the model",
+    "graph": "optimizing the graph",
+    "compiler": "compiling ForeignNodes",
+    "convolution": "timing convolution tactics",
+    "pointwise": "compiling and timing pointwise kernels",
+    "reformat": "timing reformats",
+    "other_tactics": "timing other tactics",
+    "other": "other work",
+}
+
+
+class Phase(Struct, frozen=True):
+    name: str
+    depth: int
+    start: float
+    seconds: float
+    finished: bool
+
+
+class LayerTime(Struct, frozen=True):
+    name: str
+    work: Work
+    seconds: float
+    blocks: int  # how often it was timed or compiled
+    finished: bool
+
+
+class CacheUse(Struct, frozen=True):
+    """What the log says of the timing cache. None: it does not say."""
+
+    loaded: int | None = None
+    rejected: bool = False
+    hits: int | None = None
+    added: int | None = None
+
+    @property
+    def warm(self) -> bool:
+        return bool(self.loaded) and not self.rejected
+
+
+class Timeline(Struct, frozen=True):
+    phases: tuple[Phase, ...] = ()
+    layers: tuple[LayerTime, ...] = ()  # slowest first
+    work: dict[Work, float] = {}
+    cache: CacheUse = CacheUse()
+    errors: tuple[str, ...] = ()
+
+    def share(self, *kinds: Work) -> float:
+        total = sum(self.work.values())
+        return sum(self.work.get(kind, 0.0) for kind in kinds) / total if total else 0.0
+
+    @property
+    def main_work(self) -> Work:
+        return max(self.work, key=self.work.__getitem__, default="other")

@@ -1,0 +1,72 @@
+"""A trial is one build: a model and frozen settings in, an engine or a reason out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from .settings import Settings
+from .shapes import Profile
+from .timeline import Timeline
+
+Status = Literal["built", "timeout", "out_of_memory", "failed", "crashed", "stopped"]
+Role = Literal["whole", "piece", "probe"]
+BuilderKind = Literal["tensorrt", "rtx"]
+
+
+class BuilderInfo(Struct, frozen=True):
+    kind: BuilderKind
+    version: str
+    python: str = ""
+    gpu: str | None = None
+    targets: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()  # names of Settings that it has no equivalent for
+    tactic_sources: tuple[str, ...] = ()
+    default_tactic_sources: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        name = "TensorRT-RTX" if self.kind == "rtx" else "TensorRT"
+        place = f" for {', '.join(self.targets)}" if self.targets else f" on {self.gpu}" if self.gpu else ""
+        return f"{name} {self.version}{place}"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An ONNX file to build, with its shapes."""
+
+    path: Path
+    digest: str  # of its content, so that a trial is recognised whatever the file is called
+    profiles: tuple[Profile, ...]
+    nodes: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    label: str
+    subject: Subject
+    settings: Settings
+    limit: float
+    role: Role = "whole"
+    repeat: bool = False  # build it even if the gate remembers an answer
+
+
+class TrialResult(Struct, frozen=True):
+    number: int
+    status: Status
+    seconds: float  # parsing and building; only a lower bound unless the build ended by itself
+    peak_memory: int = 0
+    timeline: Timeline = Timeline()
+    error: str = ""
+    rejected_nodes: tuple[str | int, ...] = ()  # by the parser: names, or positions in the graph
+    parsed: bool = True
+
+    @property
+    def built(self) -> bool:
+        return self.status == "built"
+
+    @property
+    def cut_short(self) -> bool:
+        return self.status in ("timeout", "stopped", "out_of_memory")

@@ -1,0 +1,1 @@
+"""A run's record as terminal text, JSON and HTML."""

@@ -1,0 +1,32 @@
+"""The plan of a dry run, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from buildprof.records.shapes import ShapeRange
+from buildprof.records.units import counted, format_seconds
+
+
+def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
+    yield f"{plan['model']} ({counted(plan['nodes'], 'node')}) with {plan['builder']}"
+    budget, deadline = format_seconds(plan["budget_seconds"]), format_seconds(plan["deadline_seconds"])
+    yield f"Budget {budget}, deadline {deadline}, {counted(plan['jobs'], 'job')}"
+    for profile in plan["profiles"]:
+        yield "Shapes: " + "; ".join(f"{name} {msgspec.convert(shape, ShapeRange)}" for name, shape in profile.items())
+    for finding in plan["findings"]:
+        yield f"{finding['severity'].capitalize()}: {finding['message']}"
+    yield "\nSteps, until one fits:"
+    for number, step in enumerate(plan["steps"], 1):
+        what = f"{step['action']} the {step['model']} model{step['changes'] and ' with ' + step['changes']}"
+        when = f", if the time went into: {', '.join(step['reaches'])}" if step["reaches"] else ""
+        yield f"  {number}. {step['name']}: " + (f"skipped, as {step['skipped']}" if step["skipped"] else what + when)
+    if plan["cannot_split"]:
+        yield f"\nThe model cannot be split: {plan['cannot_split']}."
+    for split in plan["splits"]:
+        yield f"\nCuts for {split['pieces']} pieces:"
+        for cut in split["cuts"]:
+            yield f"  before {cut['before']} ({counted(len(cut['tensors']), 'tensor')} across)"

@@ -1,0 +1,78 @@
+"""What every part of the search works with."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from buildprof.graph.variant import Piece, Variant
+from buildprof.records.events import Found
+from buildprof.records.findings import Finding
+from buildprof.records.journal import Emit
+from buildprof.records.settings import Settings
+from buildprof.records.trials import BuilderInfo, Trial, TrialResult
+
+
+class Gate(Protocol):
+    jobs: int
+
+    def start(self, trial: Trial) -> Future[TrialResult]: ...
+
+    def wait(self, trials: Collection[Future[TrialResult]], seconds: float = math.inf) -> None: ...
+
+    def stop(self, trial: Future[TrialResult]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    gate: Gate
+    builder: BuilderInfo
+    settings: Settings
+    budget: float
+    until: float
+    emit: Emit
+    max_pieces: int
+    clock: Callable[[], float] = time.monotonic
+
+    @property
+    def seconds_left(self) -> float:
+        return self.until - self.clock()
+
+    def result_of(self, trial: Future[TrialResult]) -> TrialResult:
+        self.gate.wait([trial])
+        return trial.result()
+
+    def run_all(self, trials: Iterable[Trial]) -> list[TrialResult]:
+        return [self.result_of(future) for future in [self.gate.start(trial) for trial in trials]]
+
+    def report(self, code: str, message: str, severity: Literal["note", "warning", "error"] = "warning") -> None:
+        self.emit(Found(Finding(code, message, severity)))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A full set of engines for the model."""
+
+    step: str
+    variant: Variant
+    settings: Settings
+    pieces: Sequence[Piece]
+    results: Sequence[TrialResult]
+    jobs: int
+
+    @property
+    def seconds(self) -> float:
+        return wall_seconds((result.seconds for result in self.results), self.jobs)
+
+
+def wall_seconds(times: Iterable[float], jobs: int) -> float:
+    """How long builds take on `jobs` workers, started longest first, as `buildprof build` starts them."""
+    workers = [0.0] * jobs
+    for seconds in sorted(times, reverse=True):
+        heapq.heapreplace(workers, workers[0] + seconds)
+    return max(workers)

@@ -1,0 +1,196 @@
+"""Cutting a model into as few pieces as build within the budget."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from buildprof.graph.variant import CannotSplit, Piece, Variant
+from buildprof.records.settings import Settings
+from buildprof.records.trials import Trial, TrialResult
+from buildprof.records.units import counted
+
+from .context import Candidate, Context, wall_seconds
+from .failures import describe_failure
+
+_SLACK = 1.3  # pieces of one size differ in cost, so each may overrun its share of the budget by this much
+_ALIKE = 0.9  # pieces that share this much of their ops are taken to cost the same
+_GROWTH = 1.5  # a ForeignNode's cost goes with this power of its size; used only to choose which merges to try
+_FAILED_ROUNDS_ALLOWED = 2
+
+
+@dataclass
+class Splitter:
+    context: Context
+    variant: Variant
+    settings: Settings
+    label: str
+    over_budget: Candidate | None = None  # the quickest full set of engines that did not fit
+    _results: dict[str, TrialResult] = field(default_factory=dict)
+    _too_slow: list[tuple[Piece, float]] = field(default_factory=list)  # with a lower bound on its time
+    _bad_cuts: set[int] = field(default_factory=set)
+
+    def search(self, first_cuts: Sequence[int] = ()) -> Candidate:
+        """Verified pieces that fit the budget. Raises CannotSplit otherwise."""
+        self.variant.check_runs()
+        cuts = set(first_cuts) or self._divided(set(), [range(len(self.variant.flow))])
+        failed_rounds = 0
+        while True:
+            pieces = self.variant.pieces(cuts)
+            results = self._build(pieces)
+            if candidate := self._candidate(pieces, results):
+                if candidate.seconds <= self.context.budget:
+                    self.variant.verify(pieces)
+                    return self._with_fewer_pieces(candidate)
+                self._keep_if_quickest(candidate)
+            if self.context.seconds_left <= 0:
+                raise CannotSplit("the deadline came first")
+            failed = [(piece, it) for piece, it in zip(pieces, results, strict=True) if it and it.status == "failed"]
+            if failed:
+                if (failed_rounds := failed_rounds + 1) > _FAILED_ROUNDS_ALLOWED:
+                    raise CannotSplit(
+                        f"a piece does not build. {describe_failure(failed[0][1], failed[0][0].model).message}"
+                    )
+                cuts = self._moved(cuts, [piece.span for piece, _ in failed])
+            else:
+                cuts = self._divided(cuts, self._slowest(pieces, results))
+
+    def _keep_if_quickest(self, candidate: Candidate) -> None:
+        if self.over_budget is None or candidate.seconds < self.over_budget.seconds:
+            self.variant.verify(candidate.pieces)
+            self.over_budget = candidate
+        elif len(candidate.pieces) >= 2 * len(self.over_budget.pieces):
+            raise CannotSplit("more pieces build no faster")
+
+    def _candidate(self, pieces: Sequence[Piece], results: Sequence[TrialResult | None]) -> Candidate | None:
+        built = [result for result in results if result and result.built]
+        if len(built) < len(pieces):
+            return None
+        return Candidate(self.label, self.variant, self.settings, pieces, built, self.context.gate.jobs)
+
+    def _build(self, pieces: Sequence[Piece]) -> list[TrialResult | None]:
+        """Each piece's result, or None for one that was not tried because its like has proved too slow."""
+        context, jobs = self.context, self.context.gate.jobs
+        results = [self._built_before(piece) for piece in pieces]
+        # The largest first: they decide the wall time, and are the likeliest to need another cut.
+        waiting = sorted((at for at, it in enumerate(results) if it is None), key=lambda at: -pieces[at].subject.nodes)
+        running: dict[Future[TrialResult], int] = {}
+        while waiting or running:
+            while waiting and len(running) < jobs:
+                limit = self._limit(waiting[0], pieces, results)
+                piece = pieces[at := waiting.pop(0)]
+                if context.seconds_left > 0 and not self._like_one_too_slow(piece, limit):
+                    label = f"{self.label}: piece {at + 1} of {len(pieces)}"
+                    running[context.gate.start(Trial(label, piece.subject, self.settings, limit, "piece"))] = at
+            context.gate.wait(running)
+            for future in [future for future in running if future.done()]:
+                piece = pieces[at := running.pop(future)]
+                results[at] = self._results[piece.subject.digest] = result = future.result()
+                if result.status == "timeout":
+                    self._too_slow.append((piece, result.seconds))
+        for piece, outcome in zip(pieces, results, strict=True):
+            if not (outcome and outcome.built):
+                self.variant.discard(piece)
+        return results
+
+    def _built_before(self, piece: Piece) -> TrialResult | None:
+        result = self._results.get(piece.subject.digest)
+        return result if result and result.built else None
+
+    def _limit(self, at: int, pieces: Sequence[Piece], results: Sequence[TrialResult | None]) -> float:
+        """A piece's share of what the built pieces leave of the budget."""
+        budget, jobs = self.context.budget, self.context.gate.jobs
+        if len(pieces) >= self.context.max_pieces or not self._can_divide(pieces[at].span):
+            return budget
+        spent = sum(result.seconds for result in results if result and result.built)
+        unbuilt = sum(
+            it.subject.nodes for it, result in zip(pieces, results, strict=True) if not (result and result.built)
+        )
+        share = _SLACK * (jobs * budget - spent) * pieces[at].subject.nodes / max(unbuilt, 1)
+        # A small piece is mostly fixed cost, so none gets less than an even share.
+        return min(budget, max(share, _SLACK * jobs * budget / len(pieces)))
+
+    def _can_divide(self, span: range) -> bool:
+        return bool(self.variant.planner.divide(span.start, span.stop, 2, self._bad_cuts))
+
+    def _like_one_too_slow(self, piece: Piece, limit: float) -> bool:
+        ops = _op_counts(piece)
+        return self._can_divide(piece.span) and any(
+            seconds >= _ALIKE * limit and (ops & (other := _op_counts(slow))).total() >= _ALIKE * (ops | other).total()
+            for slow, seconds in self._too_slow
+        )
+
+    def _slowest(self, pieces: Sequence[Piece], results: Sequence[TrialResult | None]) -> list[range]:
+        """The pieces that need another cut."""
+        unbuilt = [piece.span for piece, result in zip(pieces, results, strict=True) if not (result and result.built)]
+        for span in unbuilt:
+            if not self._can_divide(span):
+                first, last = self.variant.name_at(span[0]), self.variant.name_at(span[-1])
+                raise CannotSplit(f"the part from '{first}' to '{last}' does not fit by itself, and cannot be cut")
+        times = {piece.span: result.seconds for piece, result in zip(pieces, results, strict=True) if result}
+        return unbuilt or [
+            span for span in sorted(times, key=lambda span: -times[span]) if times[span] >= max(times.values()) / _SLACK
+        ]
+
+    def _divided(self, cuts: set[int], spans: Sequence[range]) -> set[int]:
+        # With time for few more rounds, cut finer than may be needed: merging afterwards is optional, fitting is not.
+        rounds_left = self.context.seconds_left / self.context.budget
+        parts = 2 if rounds_left >= 2.5 or self.over_budget else 4 if rounds_left >= 1.25 else 8
+        room = self.context.max_pieces - len(cuts) - 1
+        if room <= 0:
+            raise CannotSplit(f"{counted(len(cuts) + 1, 'piece')} do not fit, and --max-pieces allows no more")
+        parts = max(2, min(parts, room // len(spans) + 1))
+        new = [
+            cut for span in spans for cut in self.variant.planner.divide(span.start, span.stop, parts, self._bad_cuts)
+        ]
+        if not new:
+            raise CannotSplit(f"it has no {'further ' if cuts else ''}place where it can be cut")
+        return cuts | set(new[:room])
+
+    def _moved(self, cuts: set[int], spans: Sequence[range]) -> set[int]:
+        """A piece can fail for what crosses its ends, so other places nearby get a chance."""
+        ends = cuts & {end for span in spans for end in (span.start, span.stop)}
+        self._bad_cuts |= ends
+        size = len(self.variant.flow)
+        moved = (self.variant.planner.best_near(end, size / len(cuts), 0, size, self._bad_cuts | cuts) for end in ends)
+        if cuts := (cuts - ends) | {cut for cut in moved if cut}:
+            return cuts
+        raise CannotSplit("a piece does not build, and there is no other place to cut")
+
+    def _with_fewer_pieces(self, best: Candidate) -> Candidate:
+        """Join neighbours for as long as the measured times say that the result will still fit."""
+        while (cuts := self._merged_cuts(best)) and self.context.seconds_left > self.context.budget:
+            pieces = self.variant.pieces(cuts)
+            candidate = self._candidate(pieces, self._build(pieces))
+            if candidate is None or candidate.seconds > self.context.budget:
+                break
+            try:
+                self.variant.verify(pieces)
+            except CannotSplit:
+                break
+            best = candidate
+        return best
+
+    def _merged_cuts(self, best: Candidate) -> set[int]:
+        groups = [(piece.span, result.seconds) for piece, result in zip(best.pieces, best.results, strict=True)]
+        while len(groups) > 2:
+            options = []
+            for at, ((left, one), (right, other)) in enumerate(itertools.pairwise(groups)):
+                span = range(left.start, right.stop)
+                seconds = (one ** (1 / _GROWTH) + other ** (1 / _GROWTH)) ** _GROWTH
+                if not any(span.start <= slow.span.start and slow.span.stop <= span.stop for slow, _ in self._too_slow):
+                    options.append((seconds, at, [*groups[:at], (span, seconds), *groups[at + 2 :]]))
+            if not options:
+                break
+            merged = min(options)[2]
+            if wall_seconds((seconds for _, seconds in merged), best.jobs) > self.context.budget:
+                break
+            groups = merged
+        return {span.start for span, _ in groups[1:]} if len(groups) < len(best.pieces) else set()
+
+
+def _op_counts(piece: Piece) -> Counter[str]:
+    return Counter(node.op_type for node in piece.model.nodes.values())

@@ -1,0 +1,99 @@
+"""Ladders: the TOML files that say what to try, and in which order. This is a stored format."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from buildprof.records.errors import InputError, suggest
+from buildprof.records.files import read_text
+from buildprof.records.settings import Settings, settings_from
+from buildprof.records.timeline import TACTIC_WORK, Work
+from buildprof.records.trials import BuilderInfo, BuilderKind
+
+FORMAT = 1
+Reach = Literal["graph", "compiler", "tactics", "convolutions"]
+REACHED_WORK: dict[Reach, tuple[Work, ...]] = {
+    "graph": ("parsing", "graph"),
+    "compiler": ("compiler",),
+    "tactics": TACTIC_WORK,
+    "convolutions": ("convolution",),
+}
+# Precisions are the user's contract, and paths would let a shared file load code. Neither is a step's to set.
+_SETTABLE = ("optimization_level", "tactic_sources", "max_tactics", "timing_iterations", "threads", "workspace_bytes")
+_ONLY_LOWERED = ("optimization_level", "max_tactics", "timing_iterations")
+_BUILDER_DEFAULTS = {"optimization_level": 3, "timing_iterations": 1, "threads": 1}
+
+
+class Step(Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    action: Literal["build", "split"] = "build"
+    model: Literal["original", "simplified"] = "simplified"
+    set: dict[str, Any] = {}
+    reaches: tuple[Reach, ...] = ()
+    builders: tuple[BuilderKind, ...] = ("tensorrt", "rtx")
+    optional: bool = False
+
+    def changes(self, base: Settings, builder: BuilderInfo) -> dict[str, Any]:
+        """What this step really changes. It never undoes a narrower choice of the user's."""
+        changes = {}
+        for name, value in self.set.items():
+            given = getattr(base, name)
+            if name == "tactic_sources":
+                current = builder.default_tactic_sources if given is None else given
+                value = tuple(source for source in current if source in value)
+            else:
+                current = _BUILDER_DEFAULTS.get(name) if given is None else given
+                if name in _ONLY_LOWERED and given is not None:
+                    value = min(value, given)
+            if value != current and name not in builder.lacks:
+                changes[name] = value
+        return changes
+
+
+class Strategy(Struct, frozen=True, forbid_unknown_fields=True):
+    steps: tuple[Step, ...] = msgspec.field(name="step", default=())
+    format: int = FORMAT
+
+
+def _shipped() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "strategies" if (package / "strategies").is_dir() else package.parent / "strategies"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def load_strategy(name: str | Path) -> Strategy:
+    """A shipped strategy by its name, or the user's by its path."""
+    shipped = _shipped()
+    path = shipped.get(str(name), Path(name))
+    if not path.exists() and not path.suffix:
+        raise InputError(f"There is no strategy or file named '{name}'. {suggest(str(name), shipped)}")
+    text = read_text(path, "strategy file")
+    try:
+        return _validated(msgspec.toml.decode(text))
+    except (msgspec.DecodeError, InputError) as error:
+        problem = str(error).rstrip(".")
+        raise InputError(f"Bad strategy file {path}: {problem}. For a good one, see {shipped['default']}.") from None
+
+
+def _validated(data: dict[str, Any]) -> Strategy:
+    if isinstance(version := data.get("format"), int) and version > FORMAT:
+        raise InputError(f"it has format {version}, which needs a newer buildprof")
+    strategy = msgspec.convert(data, Strategy)
+    if not strategy.steps:
+        raise InputError("it has no [[step]]")
+    names = [step.name for step in strategy.steps]
+    for step in strategy.steps:
+        if names.count(step.name) > 1:
+            raise InputError(f"two steps are named '{step.name}'")
+        for key in step.set:
+            if key not in _SETTABLE:
+                raise InputError(f"the step '{step.name}' cannot set '{key}'. {suggest(key, _SETTABLE)}")
+        try:
+            settings_from(step.set)
+        except InputError as error:
+            raise InputError(f"in the step '{step.name}': {error}") from None
+    return strategy

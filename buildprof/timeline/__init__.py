@@ -1,0 +1,1 @@
+"""A builder's log, turned into phases and per-layer time."""

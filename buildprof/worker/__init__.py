@@ -1,0 +1,5 @@
+"""The only code that touches TensorRT.
+
+It may run in another interpreter, so it keeps to Python 3.8 and the standard library,
+and imports nothing else of buildprof.
+"""

@@ -1,0 +1,143 @@
+"""What a worker can be asked: to start a builder, and to build."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import platform
+import sys
+from typing import Any
+
+from . import configure
+from .channel import Message, Refusal
+from .gpu import Gpu, first_gpu
+from .stamped_log import StampedLog
+from .timing_cache import TimingCache, write_whole
+
+_MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+_OLDEST_CLASSIC = (8, 6)
+_TARGET_WITHOUT_GPU = "sm89"
+
+
+class Jobs:
+    def __init__(self) -> None:
+        self._log = StampedLog()
+        self._libraries: list[Any] = []
+
+    def handle(self, request: Message) -> Any:
+        if request["job"] == "start":
+            return self._start(request["kind"], request["targets"], request["plugins"])
+        with self._log.writing_to(request["log"]):
+            return self._build(request)
+
+    def _start(self, kind: str, targets: list[str], plugins: list[str]) -> Message:
+        """Pay the builder's start-up, and say what it can do."""
+        trt = self._trt = _import_builder(kind)
+        gpu = first_gpu()
+        if kind == "tensorrt" and gpu is None:
+            raise Refusal(f"TensorRT {trt.__version__} needs a GPU to build, and CUDA finds none")
+        self._targets = _choose_targets(trt, targets, gpu) if kind == "rtx" else []
+        self._logger = self._log.logger(trt)
+        if hasattr(trt, "init_libnvinfer_plugins"):
+            trt.init_libnvinfer_plugins(self._logger, "")
+        # One builder for life: classic TensorRT loads its kernel library again for each new one.
+        self._builder = trt.Builder(self._logger)
+        for plugin in plugins:
+            self._load_plugin(plugin)
+        config = self._builder.create_builder_config()
+        self._lacks = configure.missing_settings(trt, config, times_tactics=kind == "tensorrt")
+        bits = configure.tactic_source_bits(trt)
+        return {
+            "kind": kind,
+            "version": trt.__version__,
+            "python": platform.python_version(),
+            "gpu": gpu.name if gpu else None,
+            "targets": self._targets,
+            "lacks": self._lacks,
+            "tactic_sources": list(bits),
+            "default_tactic_sources": [name for name, bit in bits.items() if config.get_tactic_sources() & bit],
+        }
+
+    def _load_plugin(self, path: str) -> None:
+        try:
+            library = ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL, winmode=0)
+        except OSError as error:
+            raise Refusal(f"the plugin library {path} does not load ({error})") from None
+        self._libraries.append(library)
+        # Libraries with these entry points do not register themselves when they are loaded.
+        if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
+            self._builder.get_plugin_registry().load_library(path)
+
+    def _build(self, request: Message) -> Message:
+        trt, builder, log = self._trt, self._builder, self._log
+        settings = {name: value for name, value in request["settings"].items() if name not in self._lacks}
+        network = builder.create_network(configure.network_flags(trt, settings))
+        parser = trt.OnnxParser(network, self._logger)
+        with log.phase("Parsing the model"):
+            parsed = parser.parse_from_file(request["model"])
+        if not parsed:
+            return {"seconds": log.seconds(), **_parser_errors(parser, log)}
+
+        config = builder.create_builder_config()
+        configure.apply_settings(trt, builder, config, settings)
+        configure.apply_targets(trt, config, self._targets)
+        configure.apply_profiles(builder, network, config, request["profiles"])
+        configure.apply_layer_precisions(trt, network, settings.get("layer_precisions", []))
+        # These stay in variables because TensorRT keeps no reference to them.
+        if settings.get("calibration_cache"):
+            calibrator = configure.cache_only_calibrator(trt, settings["calibration_cache"])
+            config.int8_calibrator = calibrator
+        cache = TimingCache(config, settings["timing_cache"], log) if "timing_cache" in settings else None
+        if hasattr(trt, "IProgressMonitor"):
+            monitor = log.monitor(trt)
+            config.progress_monitor = monitor
+
+        with log.phase("Building engine"):
+            plan = builder.build_serialized_network(network, config)
+        seconds = log.seconds()
+        if plan is None:
+            return {
+                "seconds": seconds,
+                "error": "\n".join(log.errors[:3]) or "The builder gave no engine and no reason.",
+            }
+        log.write("P", "done")  # stops the clock: saving is not part of the build
+        if request["engine"]:
+            write_whole(request["engine"], plan)
+        if cache:
+            cache.save()
+        return {"seconds": seconds}
+
+
+def _import_builder(kind: str) -> Any:
+    name = _MODULES[kind]
+    try:
+        trt = importlib.import_module(name)
+    except ImportError as error:
+        if error.name == name:
+            raise Refusal(f"{name} is not installed in {sys.executable}") from None
+        raise Refusal(f"{name} is installed but does not load ({error})") from None
+    if kind == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST_CLASSIC:
+        raise Refusal(f"TensorRT {trt.__version__} is too old: 8.6 or later is needed")
+    return trt
+
+
+def _choose_targets(trt: Any, wanted: list[str], gpu: Gpu | None) -> list[str]:
+    """Always named GPUs: asked for CURRENT on a GPU that it does not support, RTX builds an engine that none loads."""
+    known = [name.lower() for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
+    if not wanted:
+        return [gpu.target if gpu and gpu.target in known else _TARGET_WITHOUT_GPU]
+    targets = [gpu.target if target == "current" and gpu else target for target in wanted]
+    for target in targets:
+        if target not in known:
+            raise Refusal(f"TensorRT-RTX cannot build for the target '{target}' here (choose from {', '.join(known)})")
+    return list(dict.fromkeys(targets))
+
+
+def _parser_errors(parser: Any, log: StampedLog) -> Message:
+    errors = [parser.get_error(index) for index in range(parser.num_errors)]
+    return {
+        "parsed": False,
+        "error": "\n".join(list(dict.fromkeys(error.desc().strip() for error in errors))[:3] or log.errors[:3]),
+        # TensorRT 8.6 gives only the node's index.
+        "rejected_nodes": [getattr(error, "node_name", str)() or error.node() for error in errors],
+    }

@@ -1,0 +1,70 @@
+"""The logger and progress monitor. Both write `seconds<TAB>severity<TAB>message` lines to the trial's log."""
+
+from __future__ import annotations
+
+import time
+from contextlib import contextmanager
+from typing import Any, BinaryIO, Iterator
+
+_SEVERITIES = "FEWIV"  # TensorRT's, from INTERNAL_ERROR to VERBOSE; P marks a phase
+_ERRORS_KEPT = 20
+
+
+class StampedLog:
+    def __init__(self) -> None:
+        self.errors: list[str] = []
+        self._file: BinaryIO | None = None
+        self._began = 0.0
+
+    @contextmanager
+    def writing_to(self, path: str) -> Iterator[None]:
+        self.errors = []
+        # Unbuffered: the last line before a long silence is the one that matters, and the worker may be killed.
+        with open(path, "ab", buffering=0) as self._file:
+            self._began = time.perf_counter()
+            try:
+                yield
+            finally:
+                self._file = None
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    def write(self, severity: str, message: str) -> None:
+        if severity in "FE" and len(self.errors) < _ERRORS_KEPT:
+            self.errors.append(message)
+        file = self._file
+        if file:
+            # A message's later lines are indented, so that none can pass for a new entry.
+            text = message.rstrip().replace("\n", "\n\t")
+            file.write(f"{self.seconds():.3f}\t{severity}\t{text}\n".encode(errors="replace"))
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self.write("P", f"start {name}")
+        yield
+        self.write("P", f"finish {name}")
+
+    def logger(self, trt: Any) -> Any:
+        write = self.write
+
+        class Logger(trt.ILogger):  # type: ignore[misc]
+            def log(self, severity: Any, message: str) -> None:
+                write(_SEVERITIES[int(severity)], message)
+
+        return Logger()
+
+    def monitor(self, trt: Any) -> Any:
+        write = self.write
+
+        class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+            def phase_start(self, name: str, parent: str | None, steps: int) -> None:
+                write("P", f"start {name}")
+
+            def step_complete(self, name: str, step: int) -> bool:
+                return True  # anything else cancels the build
+
+            def phase_finish(self, name: str) -> None:
+                write("P", f"finish {name}")
+
+        return Monitor()

@@ -1,0 +1,102 @@
+"""Putting the winning engines, their ONNX and the recipe into the run folder."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from buildprof.graph.loading import graph_digest
+from buildprof.graph.variant import Piece
+from buildprof.graph.weights import save_model, saved_digest
+from buildprof.records.events import Delivered, DeliveredPiece, Delivery, Found
+from buildprof.records.files import replacing
+from buildprof.records.findings import Finding
+from buildprof.records.recipe import Recipe, RecipeBuilder, RecipeModel, RecipePiece, write_recipe
+from buildprof.records.trials import TrialResult
+from buildprof.search.context import Candidate
+
+from .session import Session
+
+_CALIBRATION_CACHE = "calibration.cache"
+
+
+def deliver(session: Session, winner: Candidate, cuts: tuple[str, ...] | None = None) -> None:
+    job, root, count = session.job, session.folder.root, len(winner.pieces)
+    session.folder.remove("engines", "onnx")  # those of the run that this one resumes
+    names = ["model"] if count == 1 else [f"piece-{index + 1:0{len(str(count))}}" for index in range(count)]
+    delivered = [_place(session, *each) for each in zip(names, winner.pieces, winner.results, strict=True)]
+    warm = any(result.timeline.cache.warm for result in winner.results)
+    jobs, seconds = min(winner.jobs, count), round(winner.seconds, 3)
+
+    settings = winner.settings
+    if settings.calibration_cache:
+        _copy(Path(settings.calibration_cache), root / _CALIBRATION_CACHE)
+        settings = replace(settings, calibration_cache=_CALIBRATION_CACHE)
+    recipe = Recipe(
+        model=RecipeModel(_relative(job.model.source, root), job.model.source_digest, graph_digest(job.model)),
+        builder=RecipeBuilder(job.builder.kind, job.builder.version, job.builder.targets),
+        settings=settings,
+        profiles=job.profiles,
+        simplifiers=winner.variant.simplifiers,
+        cuts=cuts or tuple(winner.variant.name_at(piece.span.start) for piece in winner.pieces[1:]),
+        jobs=jobs,
+        budget_seconds=job.budget,
+        build_seconds=seconds,
+        warm_timing_cache=warm,
+        pieces=tuple(
+            RecipePiece(placed.onnx, saved_digest(root / placed.onnx), piece.subject.profiles, placed.seconds)
+            for placed, piece in zip(delivered, winner.pieces, strict=True)
+        ),
+    )
+    write_recipe(recipe, session.folder.recipe)
+    # A sum or a maximum of measured times is a measurement; a schedule made from them is an estimate.
+    delivery = Delivery(
+        seconds,
+        "measured" if jobs in (1, count) else "estimated",
+        jobs,
+        winner.step,
+        winner.settings,
+        bool(winner.variant.simplifiers),
+        warm,
+        tuple(delivered),
+    )
+    session.journal.emit(Delivered(delivery))
+
+
+def report_cache_use(session: Session) -> None:
+    if any(trial.result.timeline.cache.rejected for trial in session.journal.run.trials.values()):
+        message = (
+            f"The builder rejected the timing cache {session.job.settings.timing_cache}, and built without it. A cache "
+            "suits one GPU and TensorRT version. The file was left as it is: delete it, or name another."
+        )
+        session.journal.emit(Found(Finding("timing_cache_rejected", message)))
+
+
+def _place(session: Session, name: str, piece: Piece, result: TrialResult) -> DeliveredPiece:
+    root, onnx, engine = session.folder.root, f"onnx/{name}.onnx", f"engines/{name}.engine"
+    _copy(session.folder.trial_engine(result.number), root / engine, link=True)
+    if piece.model.has_data_files:
+        save_model(piece.model, root / onnx)  # its data file has to be renamed inside it
+    else:
+        _copy(piece.subject.path, root / onnx, link=piece.subject.path.parent == session.folder.work)
+    graph = piece.model.proto.graph
+    inputs, outputs = (tuple(value.name for value in side) for side in (graph.input, graph.output))
+    return DeliveredPiece(onnx, engine, inputs, outputs, result.seconds, result.number)
+
+
+def _copy(source: Path, target: Path, *, link: bool = False) -> None:
+    with replacing(target) as partial:
+        try:
+            (os.link if link else shutil.copyfile)(source, partial)
+        except OSError:  # not every file system has links
+            shutil.copyfile(source, partial)
+
+
+def _relative(path: Path, root: Path) -> str:
+    try:
+        return Path(os.path.relpath(path, root.resolve())).as_posix()
+    except ValueError:  # on another Windows drive
+        return str(path)

@@ -1,0 +1,200 @@
+"""The main job."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
+from buildprof.graph.loading import load_model
+from buildprof.graph.prepare import Preparation
+from buildprof.graph.profiles import complete_profiles
+from buildprof.graph.simplifiers import SIMPLIFIERS
+from buildprof.graph.variant import Variant, Workshop
+from buildprof.records.events import Found, Outcome, RunFinished
+from buildprof.records.findings import Finding
+from buildprof.records.folder import RunFolder, default_folder
+from buildprof.records.settings import Settings, ready_to_build
+from buildprof.records.shapes import Profile, ShapeFlag, parse_profiles
+from buildprof.records.units import format_seconds, parse_duration
+from buildprof.search.context import Context
+from buildprof.search.ladder import Ladder
+from buildprof.search.strategy import Strategy, load_strategy
+
+from .delivery import deliver, report_cache_use
+from .result import Result
+from .session import Job, Session, check_positive, default_jobs, memory_limit, session
+
+StrPath = str | os.PathLike[str]
+DEFAULT_MAX_PIECES = 64
+_BUDGETS_IN_A_DEADLINE, _SHORTEST_DEADLINE = 4, 120.0
+_PREPARATION_SHARE, _SHORTEST_PREPARATION = 0.25, 30.0
+
+
+def diagnose(
+    model: StrPath,
+    *,
+    out: StrPath | None = None,
+    budget: str | float = "10m",
+    deadline: str | float | None = None,
+    shapes: ShapeFlag = None,
+    min_shapes: ShapeFlag = None,
+    opt_shapes: ShapeFlag = None,
+    max_shapes: ShapeFlag = None,
+    settings: Settings | None = None,
+    strategy: StrPath = "default",
+    simplify: bool = True,
+    max_pieces: int = DEFAULT_MAX_PIECES,
+    jobs: int | None = None,
+    memory: str | int | None = None,
+    builder: str = "auto",
+    builder_python: StrPath | None = None,
+    target: str | Sequence[str] | None = None,
+    device: int | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Result:
+    """Search for a build of `model` that fits `budget`, and write the engines, a recipe and reports to `out`.
+
+    The arguments are the flags of `buildprof diagnose`. Numbers are seconds or bytes; for several profiles, give
+    a list of shape texts. Bad input raises InputError. Not finding an engine raises nothing: see `Result.outcome`.
+    """
+    request = Request.of(
+        model,
+        budget=budget,
+        deadline=deadline,
+        given=parse_profiles(shapes, min_shapes, opt_shapes, max_shapes),
+        settings=settings,
+        strategy=strategy,
+        max_pieces=max_pieces,
+        jobs=jobs,
+        memory=memory,
+    )
+    folder = Path(out) if out is not None else default_folder(request.model.stem, existing=resume or overwrite)
+    RunFolder(folder).check_free(resume=resume, overwrite=overwrite, inputs=[request.model])
+    with closing(request.start_workers(builder, builder_python, target, device)) as workers:
+        job, findings = request.job(workers)
+        with session(job, workers, folder, progress=progress, overwrite=overwrite, resume=resume) as run:
+            for finding in findings:
+                run.journal.emit(Found(finding))
+            _search(run, request, simplify)
+    assert run.result
+    return run.result
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments that can be checked without the model or a builder."""
+
+    model: Path
+    budget: float
+    deadline: float
+    given: list[Profile]
+    settings: Settings
+    strategy_name: str
+    strategy: Strategy
+    max_pieces: int
+    jobs: int | None
+    memory: int
+    began: float
+
+    @staticmethod
+    def of(
+        model: StrPath,
+        *,
+        budget: str | float,
+        deadline: str | float | None,
+        given: list[Profile],
+        settings: Settings | None,
+        strategy: StrPath,
+        max_pieces: int,
+        jobs: int | None,
+        memory: str | int | None,
+    ) -> Request:
+        check_positive(jobs, "--jobs")
+        check_positive(max_pieces, "--max-pieces")
+        seconds = parse_duration(budget, "--budget")
+        default_deadline = max(_BUDGETS_IN_A_DEADLINE * seconds, _SHORTEST_DEADLINE)
+        return Request(
+            Path(model),
+            seconds,
+            default_deadline if deadline is None else parse_duration(deadline, "--deadline"),
+            given,
+            ready_to_build(settings or Settings()),
+            os.fspath(strategy),
+            load_strategy(os.fspath(strategy)),
+            max_pieces,
+            jobs,
+            memory_limit(memory),
+            time.monotonic(),
+        )
+
+    def start_workers(
+        self, builder: str, python: StrPath | None, target: str | Sequence[str] | None, device: int | None
+    ) -> Workers:
+        interpreter = None if python is None else os.fspath(python)
+        return Workers(BuilderChoice(builder, interpreter, parse_targets(target), device, self.settings.plugins))
+
+    def job(self, workers: Workers) -> tuple[Job, list[Finding]]:
+        """The model is loaded while the builder starts, so that a bad one is reported without that wait."""
+        model = load_model(self.model)
+        profiles, findings = complete_profiles(model, self.given)
+        builder = workers.builder(self.began + max(self.deadline, _SHORTEST_PREPARATION))
+        job = Job(
+            "diagnose",
+            model,
+            profiles,
+            self.settings,
+            builder,
+            self.budget,
+            self.deadline,
+            self.began,
+            self.jobs or default_jobs(builder),
+            self.memory,
+            self.strategy_name,
+        )
+        return job, findings
+
+
+def _search(run: Session, request: Request, simplify: bool) -> None:
+    job = run.job
+    original = Variant(job.model, job.profiles, run.workshop())
+    prepared: Future[Variant] = Future()
+    if simplify and any(step.model == "simplified" for step in request.strategy.steps):
+        threading.Thread(target=_prepare, args=(run, run.workshop(), request, prepared), daemon=True).start()
+    else:
+        prepared.set_result(original)
+    context = Context(run.gate, job.builder, job.settings, job.budget, job.until, run.journal.emit, request.max_pieces)
+    ladder = Ladder(context, request.strategy.steps, original, prepared)
+    try:
+        ladder.climb()
+    finally:
+        if ladder.best:
+            deliver(run, ladder.best)
+    report_cache_use(run)
+    outcome: Outcome = "built" if ladder.fits else "failed" if ladder.failed and not ladder.best else "over_budget"
+    if outcome == "over_budget" and context.seconds_left <= 0:
+        message = (
+            f"The deadline of {format_seconds(request.deadline)} ended the search. --resume with a longer one goes on."
+        )
+        context.report("deadline_reached", message)
+    run.journal.emit(RunFinished(outcome))
+
+
+def _prepare(run: Session, workshop: Workshop, request: Request, prepared: Future[Variant]) -> None:
+    """Runs beside the first trial, which needs nothing from it."""
+    job = run.job
+    preparation = Preparation(job.model, job.profiles, workshop, run.journal.emit, bool(job.settings.calibration_cache))
+    try:
+        prepared.set_result(
+            preparation.run(list(SIMPLIFIERS), max(_PREPARATION_SHARE * request.deadline, _SHORTEST_PREPARATION))
+        )
+    except Exception as error:
+        prepared.set_exception(error)

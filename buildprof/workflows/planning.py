@@ -1,0 +1,74 @@
+"""--dry-run: what diagnose would do, with nothing simplified, built or written."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from buildprof.builder.workers import Workers
+from buildprof.graph.variant import CannotSplit, Variant, Workshop
+from buildprof.processes.helper import Helper
+from buildprof.records.settings import describe
+from buildprof.search.skipping import cannot_apply
+
+from .diagnosing import Request
+from .session import Job, builder_findings
+
+_PIECE_COUNTS = (2, 4, 8)
+
+
+def plan(request: Request, workers: Workers) -> dict[str, Any]:
+    job, findings = request.job(workers)
+    steps = [
+        {
+            "name": step.name,
+            "action": step.action,
+            "model": step.model,
+            "changes": describe(step.changes(job.settings, job.builder)),
+            "reaches": step.reaches,
+            "skipped": cannot_apply(step, job.builder, job.settings, request.max_pieces, first=not index),
+        }
+        for index, step in enumerate(request.strategy.steps)
+    ]
+    splits: list[dict[str, Any]] = []
+    cannot_split = None
+    if any(step["action"] == "split" and not step["skipped"] for step in steps):
+        try:
+            splits = list(_splits(job, request.max_pieces))
+        except CannotSplit as reason:
+            cannot_split = str(reason)
+    data: dict[str, Any] = msgspec.to_builtins(
+        {
+            "schema": 1,
+            "model": str(request.model),
+            "nodes": job.model.size,
+            "builder": str(job.builder),
+            "budget_seconds": job.budget,
+            "deadline_seconds": job.deadline,
+            "jobs": job.jobs,
+            "profiles": job.profiles,
+            "steps": steps,
+            "splits": splits,
+            "cannot_split": cannot_split,
+            "findings": [*findings, *builder_findings(job)],
+        }
+    )
+    return data
+
+
+def _splits(job: Job, max_pieces: int) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder, closing(Helper(job.memory)) as helper:
+        variant = Variant(job.model, job.profiles, Workshop(Path(folder), helper, job.until))
+        variant.check_runs()
+        planner = variant.planner
+        counts = {min(count, max_pieces) for count in _PIECE_COUNTS}
+        for cuts in sorted({tuple(planner.divide(0, planner.size, count)) for count in counts}, key=len):
+            if not cuts:
+                raise CannotSplit("it has no place where it can be cut")
+            places = [{"before": variant.name_at(cut), "tensors": variant.flow.crossing(cut)} for cut in cuts]
+            yield {"pieces": len(cuts) + 1, "cuts": places}

@@ -1,0 +1,41 @@
+"""Drawing a run folder's reports from its record."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import msgspec
+
+from buildprof.records.errors import InputError
+from buildprof.records.files import write_bytes
+from buildprof.records.folder import RunFolder
+from buildprof.records.journal import read_run
+from buildprof.records.run import Run
+from buildprof.records.trials import TrialResult
+from buildprof.report.as_json import report_data
+from buildprof.report.summary import summarize
+from buildprof.timeline.stamped import LogFollower
+
+from .result import Result
+
+
+def open_run(folder: RunFolder) -> Run:
+    if not folder.events.is_file():
+        raise InputError(f"{folder.root} holds no run (it has no events.jsonl). Name the --out folder of one.")
+    run = read_run(folder.events)
+    for number, trial in run.trials.items():
+        if not trial.finished:  # buildprof was killed; the trial's log says how far it came
+            tracker = LogFollower(folder.log(number)).read_all()
+            trial.result = TrialResult(number, "stopped", tracker.now, timeline=tracker.timeline())
+    return run
+
+
+def write_reports(path: Path) -> Result:
+    from buildprof.report.html import render_html  # matplotlib is slow to import
+
+    run = open_run(RunFolder(path))
+    summary = summarize(run, path)
+    data = report_data(run, summary)
+    write_bytes(path / "report.json", msgspec.json.format(msgspec.json.encode(data), indent=1) + b"\n")
+    write_bytes(path / "report.html", render_html(run, summary).encode())
+    return Result(path, data)

@@ -1,0 +1,185 @@
+"""What `diagnose` and `build` share: a claimed folder, a record, a gate, and a report whichever way the run ends."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+import psutil
+from rich.console import Console
+
+from buildprof.builder.gate import LocalGate
+from buildprof.builder.workers import Workers
+from buildprof.graph.model import Model, describe_value
+from buildprof.graph.variant import Workshop
+from buildprof.processes.helper import Helper
+from buildprof.records.errors import InputError
+from buildprof.records.events import FORMAT as EVENTS_FORMAT
+from buildprof.records.events import Found, ModelSummary, RunFinished, RunStarted
+from buildprof.records.findings import Finding
+from buildprof.records.folder import RunFolder
+from buildprof.records.journal import Journal
+from buildprof.records.run import Run
+from buildprof.records.settings import Settings, describe
+from buildprof.records.shapes import Profile
+from buildprof.records.trials import BuilderInfo
+from buildprof.records.units import parse_size
+from buildprof.report.terminal import Progress, print_verdict
+from buildprof.version import __version__
+
+from .reporting import open_run, write_reports
+from .result import Result
+
+_SECONDS_FOR_THE_REPORT = 1.5
+_SHARE_OF_FREE_MEMORY = 0.9
+_MOST_DEFAULT_JOBS = 8
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run's inputs, checked and complete."""
+
+    command: Literal["diagnose", "build"]
+    model: Model
+    profiles: tuple[Profile, ...]
+    settings: Settings
+    builder: BuilderInfo
+    budget: float
+    deadline: float | None
+    began: float
+    jobs: int
+    memory: int
+    strategy: str | None = None
+
+    @property
+    def until(self) -> float:
+        return self.began + self.deadline - min(_SECONDS_FOR_THE_REPORT, self.deadline / 10) if self.deadline else 1e18
+
+
+@dataclass
+class Session:
+    job: Job
+    folder: RunFolder
+    journal: Journal
+    gate: LocalGate
+    _cleanup: ExitStack
+    result: Result | None = None
+
+    def workshop(self) -> Workshop:
+        """With a helper process of its own, so that work in one does not wait for another's."""
+        return Workshop(self.folder.work, self._cleanup.enter_context(closing(Helper(self.job.memory))), self.job.until)
+
+
+def memory_limit(memory: str | int | None) -> int:
+    if memory is None:
+        return int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+    return parse_size(memory, "--memory")
+
+
+def default_jobs(builder: BuilderInfo) -> int:
+    """Classic TensorRT times tactics, which builds cannot do well on a shared GPU. RTX takes one core a build."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_DEFAULT_JOBS) if builder.kind == "rtx" else 1
+
+
+def check_positive(value: int | None, flag: str) -> None:
+    if value is not None and value < 1:
+        raise InputError(f"{flag} {value} is too low: give 1 or more.")
+
+
+@contextmanager
+def session(
+    job: Job,
+    workers: Workers,
+    out: Path,
+    *,
+    progress: bool,
+    overwrite: bool,
+    resume: bool = False,
+    keep: tuple[Path, ...] = (),
+) -> Iterator[Session]:
+    """The body ends the record with RunFinished. If it raises, the run is reported as interrupted."""
+    folder = RunFolder(out)
+    named = (job.settings.calibration_cache, job.settings.timing_cache, *job.settings.plugins)
+    inputs = [job.model.source, *keep, *(Path(path) for path in named if path)]
+    # Loading matplotlib takes over a second, which can pass during the first build.
+    threading.Thread(target=importlib.import_module, args=["buildprof.report.html"]).start()
+    with folder.claimed(resume=resume, overwrite=overwrite, inputs=inputs):
+        earlier = _resumable(open_run(folder), job) if resume else None
+        screen = Progress(Console(stderr=True, quiet=not progress, highlight=False))
+        journal = Journal(folder.events, _opening(job), job.began, screen.show, earlier)
+        gate = LocalGate(workers, folder, journal, jobs=job.jobs, memory=job.memory, until=job.until)
+        screen.running = lambda: list(gate.running.values())
+        cleanup = ExitStack()
+        current = Session(job, folder, journal, gate, cleanup)
+        try:
+            with screen, closing(workers), closing(gate), cleanup:
+                for finding in builder_findings(job):
+                    journal.emit(Found(finding))
+                yield current
+        except BaseException:
+            journal.emit(RunFinished("interrupted"))
+            raise
+        finally:
+            journal.close()
+            if journal.run.outcome != "interrupted":
+                folder.remove(folder.work.name)
+            current.result = write_reports(out)
+            if progress:
+                print_verdict(Console(highlight=False), journal.run, out)
+
+
+def _resumable(earlier: Run, job: Job) -> Run:
+    if earlier.start.model.digest != job.model.source_digest:
+        raise InputError("The model is not the one that this run began with. Give another --out, or --overwrite.")
+    if str(earlier.start.builder) != str(job.builder):
+        raise InputError(f"This run began with {earlier.start.builder}, not {job.builder}. Give another --out.")
+    return earlier
+
+
+def _opening(job: Job) -> RunStarted:
+    model = job.model
+    inputs, outputs = (
+        {it.name: describe_value(it) for it in side} for side in (model.inputs, model.proto.graph.output)
+    )
+    return RunStarted(
+        format=EVENTS_FORMAT,
+        command=job.command,
+        buildprof=__version__,
+        started=datetime.now().astimezone().isoformat(" ", "seconds"),
+        system=f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+        model=ModelSummary(str(model.source), model.source_digest, model.size, model.weight_bytes, inputs, outputs),
+        builder=job.builder,
+        settings=job.settings,
+        profiles=job.profiles,
+        budget=job.budget,
+        deadline=job.deadline,
+        jobs=job.jobs,
+        strategy=job.strategy,
+    )
+
+
+def builder_findings(job: Job) -> Iterator[Finding]:
+    builder, asked = job.builder, job.settings.changes_from(Settings())
+    for name in builder.lacks:
+        if name in asked:
+            remedy = "Use a builder that has it, or leave it out."
+            if name in ("fp16", "bf16", "int8", "fp8"):
+                remedy = f"It takes precisions from the model: export or convert the model to {name.upper()}."
+            message = f"{builder} has no setting for {describe({name: asked[name]})}, so that was not applied. {remedy}"
+            yield Finding("setting_unsupported", message)
+    if absent := [source for source in job.settings.tactic_sources or () if source not in builder.tactic_sources]:
+        yield Finding("setting_unsupported", f"{builder} has no tactic source {' or '.join(absent)}. Leave it out.")
+    if builder.targets:
+        message = (
+            f"The engines are for {', '.join(builder.targets)} GPUs. For others, give --target (such as sm86,sm120)."
+        )
+        yield Finding("rtx_target", message, "note")
