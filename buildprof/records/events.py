@@ -19,7 +19,7 @@ Outcome = Literal["built", "over_budget", "failed", "interrupted"]
 
 
 class ModelSummary(Struct, frozen=True):
-    path: str
+    name: str  # of the file, without the folders: reports get passed around
     digest: str
     nodes: int
     weight_bytes: int

@@ -47,7 +47,6 @@ def render_html(run: Run, summary: Summary) -> str:
     return environment.get_template("report.html").render(
         run=run,
         start=run.start,
-        model_name=run.start.model.path.replace("\\", "/").rpartition("/")[2],
         summary=summary,
         findings=by_importance(run.findings),
         trials=trials,

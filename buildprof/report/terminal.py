@@ -67,7 +67,7 @@ class Progress:
     def show(self, event: events.AnyEvent) -> None:
         match event:
             case events.RunStarted():
-                model = f"{Path(event.model.path).name} ({counted(event.model.nodes, 'node')})"
+                model = f"{event.model.name} ({counted(event.model.nodes, 'node')})"
                 self._say(plain(f"{model} with {event.builder}, budget {format_seconds(event.budget)}", "bold"))
             case events.Found(finding=finding) if finding.severity == "warning":
                 self._say(finding_line(finding))

@@ -162,7 +162,7 @@ class Splitter:
 
     def _with_fewer_pieces(self, best: Candidate) -> Candidate:
         """Join neighbours for as long as the measured times say that the result will still fit."""
-        while (cuts := self._merged_cuts(best)) and self.context.seconds_left > self.context.budget:
+        while cuts := self._merged_cuts(best):
             pieces = self.variant.pieces(cuts)
             candidate = self._candidate(pieces, self._build(pieces))
             if candidate is None or candidate.seconds > self.context.budget:
@@ -176,6 +176,7 @@ class Splitter:
 
     def _merged_cuts(self, best: Candidate) -> set[int]:
         groups = [(piece.span, result.seconds) for piece, result in zip(best.pieces, best.results, strict=True)]
+        affordable = min(self.context.budget, self.context.seconds_left / 2)  # the other half is for verifying
         while len(groups) > 2:
             options = []
             for at, ((left, one), (right, other)) in enumerate(itertools.pairwise(groups)):
@@ -186,7 +187,7 @@ class Splitter:
             if not options:
                 break
             merged = min(options)[2]
-            if wall_seconds((seconds for _, seconds in merged), best.jobs) > self.context.budget:
+            if wall_seconds((seconds for _, seconds in merged), best.jobs) > affordable:
                 break
             groups = merged
         return {span.start for span, _ in groups[1:]} if len(groups) < len(best.pieces) else set()

@@ -102,6 +102,8 @@ def _settings(recipe: Recipe, path: Path, timing_cache: StrPath | None, plugins:
     for simplifier in recipe.simplifiers or ():
         if simplifier not in SIMPLIFIERS:
             raise InputError(f"{path} names the unknown simplifier '{simplifier}'. {suggest(simplifier, SIMPLIFIERS)}")
+    for piece in recipe.pieces:
+        file_of(path, piece.onnx)
     calibration = recipe.settings.calibration_cache
     return ready_to_build(
         replace(

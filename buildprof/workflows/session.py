@@ -156,7 +156,7 @@ def _opening(job: Job) -> RunStarted:
         buildprof=__version__,
         started=datetime.now().astimezone().isoformat(" ", "seconds"),
         system=f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
-        model=ModelSummary(str(model.source), model.source_digest, model.size, model.weight_bytes, inputs, outputs),
+        model=ModelSummary(model.source.name, model.source_digest, model.size, model.weight_bytes, inputs, outputs),
         builder=job.builder,
         settings=job.settings,
         profiles=job.profiles,
