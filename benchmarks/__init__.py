@@ -1,0 +1,1 @@
+"""Speed and accuracy targets, each measured beside a baseline in the same run."""

@@ -1,0 +1,119 @@
+"""Real builds, with TensorRT-RTX."""
+
+import math
+import time
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+
+from buildprof import InputError, Settings
+from buildprof.builder.gate import LocalGate
+from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
+from buildprof.examples.patterns import gather_add
+from buildprof.records.folder import RunFolder
+from buildprof.records.journal import Journal, read_run
+from buildprof.records.trials import Trial
+from tests.records.test_stored_formats import STORED
+from tests.support import eventually, mlp, model_of
+
+
+@pytest.fixture
+def open_gate(tmp_path):
+    with ExitStack() as stack:
+
+        def gate(memory=8 << 30):
+            folder = RunFolder(tmp_path)
+            stack.enter_context(folder.claimed(resume=False, overwrite=False, inputs=()))
+            workers = stack.enter_context(closing(Workers(BuilderChoice("rtx"))))
+            workers.builder(math.inf)
+            start = read_run(STORED / "run/events.jsonl").start
+            journal = stack.enter_context(closing(Journal(folder.events, start, time.monotonic(), lambda event: None)))
+            return stack.enter_context(
+                closing(LocalGate(workers, folder, journal, jobs=1, memory=memory, until=math.inf))
+            )
+
+        yield gate
+
+
+@pytest.fixture(scope="module")
+def quick(variant_of):
+    return variant_of(model_of(mlp, 2)).whole().subject
+
+
+@pytest.fixture(scope="module")
+def endless(variant_of):
+    return variant_of(model_of(gather_add, 30)).whole().subject
+
+
+def run(gate, subject, limit=120, settings=None, **options):
+    return gate.start(Trial("test", subject, settings or Settings(), limit), **options).result()
+
+
+def workers():
+    return {child for child in psutil.Process().children() if "worker" in " ".join(child.cmdline()[1:2])}
+
+
+def test_a_build_gives_an_engine_and_its_profile(open_gate, quick, tmp_path):
+    result = run(
+        open_gate(), quick, settings=Settings(workspace_bytes=1 << 30, optimization_level=0, threads=2, tf32=False)
+    )
+    assert RunFolder(tmp_path).trial_engine(result.number).read_bytes().startswith(b"vtrt")
+    assert result.peak_memory > 50 << 20
+    assert result.timeline.layers[0].work == "compiler"
+    assert max(phase.depth for phase in result.timeline.phases) >= 3
+    assert sum(result.timeline.work.values()) == pytest.approx(result.seconds, abs=0.05)
+
+
+def test_workers_stay_warm_with_one_spare(open_gate, quick):
+    gate = open_gate()
+    run(gate, quick)
+    before = eventually(lambda: len(workers()) == 2 and workers())
+    assert run(gate, quick, settings=Settings(tf32=False)).number == 2
+    assert workers() == before
+
+
+def test_a_timeout_is_a_lower_bound_that_holds_only_up_to_its_limit(open_gate, endless, quick):
+    gate = open_gate()
+    first = run(gate, endless, limit=1)
+    assert (first.status, first.seconds >= 1) == ("timeout", True)
+    assert run(gate, endless, limit=0.5) == first
+    assert run(gate, endless, limit=first.seconds + 0.2).number == 2
+    assert run(gate, quick).built
+
+
+def test_the_memory_limit_is_hard(open_gate, endless):
+    result = run(open_gate(memory=60 << 20), endless)
+    assert (result.status, "the limit is 60 MiB" in result.error) == ("out_of_memory", True)
+
+
+def test_a_predicate_stops_a_trial_early(open_gate, endless):
+    result = run(open_gate(), endless, stop_early=lambda seconds, tracker: "ForeignNode" in tracker.layer)
+    assert result.status == "stopped"
+
+
+def test_a_worker_that_dies_is_one_crashed_trial(open_gate, endless, quick):
+    gate = open_gate()
+    trial = gate.start(Trial("test", endless, Settings(), 120))
+    eventually(lambda: gate.running[trial].tracker and gate.running[trial].tracker.layer)
+    for worker in workers():
+        worker.kill()
+    assert trial.result().status == "crashed"
+    assert run(gate, quick).built
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        (BuilderChoice("rtx", targets=("sm90",)), "cannot build for the target 'sm90'"),
+        (BuilderChoice(python="no-such-python"), "Cannot run no-such-python"),
+        (BuilderChoice("rtx", plugins=(__file__,)), "does not load"),
+    ],
+)
+def test_a_builder_that_cannot_start_says_why(choice, message):
+    with closing(Workers(choice)) as pool, pytest.raises(InputError, match=message):
+        pool.builder(math.inf)
+
+
+def test_targets_are_read_in_any_spelling():
+    assert parse_targets("SM_89, 8.6,120") == ("sm89", "sm86", "sm120")

@@ -1,0 +1,45 @@
+import time
+from contextlib import closing
+
+import onnx
+import pytest
+from hypothesis import settings
+
+from buildprof.graph.loading import load_model
+from buildprof.graph.profiles import complete_profiles
+from buildprof.graph.variant import Variant, Workshop
+from buildprof.processes.helper import Helper
+from buildprof.records.shapes import parse_profiles
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def helper():
+    with closing(Helper(memory=None)) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def variant_of(helper, tmp_path_factory):
+    """Saves a model and opens it as diagnose would."""
+
+    def open_variant(proto, low=None, opt=None, high=None, **saving):
+        folder = tmp_path_factory.mktemp("variant")
+        (folder / "work").mkdir()
+        onnx.save(proto, folder / "model.onnx", **saving)
+        model = load_model(folder / "model.onnx")
+        profiles, _ = complete_profiles(model, parse_profiles(None, low, opt, high))
+        return Variant(model, profiles, Workshop(folder / "work", helper, time.monotonic() + 3600))
+
+    return open_variant
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(proto, name="model.onnx", **options):
+        onnx.save(proto, tmp_path / name, **options)
+        return tmp_path / name
+
+    return save

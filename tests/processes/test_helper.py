@@ -1,0 +1,72 @@
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from buildprof.processes.helper import Helper, HelperFailed
+from tests.support import eventually, is_gone
+
+
+def pid() -> int:
+    print("noise on stdout")
+    return os.getpid()
+
+
+def crash() -> None:
+    os.abort()
+
+
+def hog() -> None:
+    kept = [b"x" * (20 << 20) for _ in range(30)]
+    time.sleep(60 + len(kept))
+
+
+def hang_holding_the_interpreter(pid_file: Path) -> None:
+    import re
+
+    pid_file.write_text(f"{os.getpid()}\n")
+    re.match("(a+)+$", "a" * 64 + "b")
+
+
+@pytest.fixture
+def own_helper():
+    with closing(Helper(memory=400 << 20)) as helper:
+        yield helper
+
+
+def test_it_stays_warm_and_is_replaced_after_a_crash(own_helper):
+    first = own_helper.call(60, pid)
+    assert own_helper.call(60, pid) == first != os.getpid()
+    with pytest.raises(HelperFailed, match="crashed"):
+        own_helper.call(60, crash)
+    assert own_helper.call(60, pid) != first
+
+
+def test_the_time_limit_kills_it(own_helper, tmp_path):
+    process = psutil.Process(own_helper.call(60, pid))
+    with pytest.raises(HelperFailed, match="had not finished"):
+        own_helper.call(0.3, hang_holding_the_interpreter, tmp_path / "pid")
+    assert is_gone(process)
+
+
+def test_the_memory_limit_kills_it(own_helper):
+    with pytest.raises(HelperFailed, match="ran out of memory"):
+        own_helper.call(60, hog)
+
+
+def test_it_dies_with_a_killed_parent_even_when_stuck_in_native_code(tmp_path):
+    pid_file = tmp_path / "pid"
+    script = (
+        "import sys; sys.path.insert(0, sys.argv[2]); from tests.processes.test_helper import *;"
+        "Helper(None).call(600, hang_holding_the_interpreter, sys.argv[1])"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, pid_file, Path(__file__).parents[2]]) as parent:
+        eventually(lambda: pid_file.exists() and pid_file.read_text().endswith("\n"))
+        child = psutil.Process(int(pid_file.read_text()))
+        parent.kill()
+    assert eventually(lambda: is_gone(child), 10)

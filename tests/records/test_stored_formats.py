@@ -1,0 +1,85 @@
+"""tests/data/format-1 was written by the first release. It must open in every later one: never regenerate it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import buildprof
+from buildprof import InputError
+from buildprof.records.journal import read_run
+from buildprof.records.recipe import read_recipe
+from buildprof.search.strategy import load_strategy
+from buildprof.workflows.reporting import write_reports
+from tests.support import assert_same_output
+
+STORED = Path(__file__).parents[1] / "data" / "format-1"
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "stored")
+
+
+def assert_holds(new, old, path="report"):
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_holds(new[key], value, f"{path}.{key}")
+    elif isinstance(old, list):
+        assert len(new) == len(old), path
+        for one, other in zip(new, old, strict=True):
+            assert_holds(one, other, path)
+    else:
+        assert new == old, path
+
+
+def test_a_stored_run_still_gives_all_of_its_report(stored):
+    old = json.loads((stored / "run/report.json").read_text())
+    del old["summary"]  # prose
+    assert_holds(write_reports(stored / "run").report, old)
+
+
+def test_a_stored_recipe_still_builds(stored):
+    result = buildprof.build(stored / "run/recipe.json", out=stored / "again")
+    pieces = [result.folder / piece["onnx"] for piece in result.report["result"]["pieces"]]
+    assert len(pieces) == 2
+    assert_same_output(stored / "model.onnx", pieces, (2, 8))
+
+
+def test_a_stored_strategy_still_loads():
+    steps = load_strategy(STORED / "strategy.toml").steps
+    assert (steps[0].model, steps[-1].action, steps[-1].set) == ("original", "split", {"optimization_level": 0})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [("run/recipe.json", read_recipe), ("run/events.jsonl", read_run), ("strategy.toml", load_strategy)],
+)
+def test_files_read_the_same_as_windows_saves_them(stored, name, read, encoding):
+    path = stored / name
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert read(path) == read(STORED / name)
+
+
+def test_a_record_that_is_cut_short_reads_as_interrupted(stored):
+    path = stored / "run/events.jsonl"
+    path.write_bytes(path.read_bytes()[:-9])
+    run = read_run(path)
+    assert (run.outcome, len(run.trials)) == ("interrupted", len(read_run(STORED / "run/events.jsonl").trials))
+
+
+@pytest.mark.parametrize(
+    ("name", "read", "old", "new"),
+    [
+        ("run/recipe.json", read_recipe, '"schema": 1', '"schema": 99'),
+        ("run/events.jsonl", read_run, '"format":1', '"format":99'),
+        ("strategy.toml", load_strategy, "format = 1", "format = 99"),
+    ],
+)
+def test_a_newer_format_asks_for_an_upgrade(stored, name, read, old, new):
+    path = stored / name
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match="newer buildprof"):
+        read(path)

@@ -1,0 +1,70 @@
+"""A gate whose builds cost what a function says, on a clock of its own. For search policy only."""
+
+import math
+import threading
+from concurrent.futures import Future
+
+import onnx
+
+from buildprof import Settings
+from buildprof.records.events import Blamed, Found, StepSkipped
+from buildprof.records.timeline import LayerTime, Timeline
+from buildprof.records.trials import BuilderInfo, TrialResult
+from buildprof.search.context import Context
+from buildprof.search.ladder import Ladder
+from buildprof.search.strategy import load_strategy
+
+SOURCES = ("EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")
+CLASSIC = BuilderInfo("tensorrt", "10.13", tactic_sources=SOURCES, default_tactic_sources=SOURCES)
+RTX = BuilderInfo("rtx", "1.7")
+
+
+class ScriptedGate:
+    """`cost(trial, nodes)` gives seconds, or an error message."""
+
+    def __init__(self, cost, work="compiler", jobs=1):
+        self.jobs, self.now, self.trials = jobs, 0.0, []
+        self._cost, self._work, self._lock = cost, work, threading.Lock()
+
+    def start(self, trial):
+        nodes = list(onnx.load(trial.subject.path).graph.node)
+        cost, future = self._cost(trial, nodes), Future()
+        with self._lock:
+            self.trials.append(trial)
+            if isinstance(cost, str):
+                future.set_result(TrialResult(len(self.trials), "failed", 0.1, error=cost))
+                return future
+            seconds = min(cost, trial.limit)
+            self.now += seconds / (1 if trial.role == "whole" else self.jobs)
+            layer = "{ForeignNode[a...b]}" if self._work == "compiler" else nodes[0].name
+            timeline = Timeline(layers=(LayerTime(layer, self._work, seconds, 1, True),), work={self._work: seconds})
+            status = "built" if cost <= trial.limit else "timeout"
+            future.set_result(TrialResult(len(self.trials), status, seconds, timeline=timeline))
+        return future
+
+    def wait(self, trials, seconds=math.inf):
+        pass
+
+    def stop(self, trial):
+        pass
+
+    def labels(self, role="whole"):
+        return [trial.label for trial in self.trials if trial.role == role]
+
+
+class Climb:
+    def __init__(self, gate, variant, *, prepared=None, builder=CLASSIC, budget=10, deadline=1000, **options):
+        self.events = []
+        steps = options.pop("steps", None) or load_strategy("default").steps
+        options = {"settings": Settings(), "max_pieces": 64, **options}
+        context = Context(
+            gate, builder, budget=budget, until=deadline, emit=self.events.append, clock=lambda: gate.now, **options
+        )
+        ready = Future()
+        ready.set_result(prepared or variant)
+        self.ladder = Ladder(context, steps, variant, ready)
+        self.ladder.climb()
+        self.best = self.ladder.best
+        self.skipped = {it.step: it.reason for it in self.events if isinstance(it, StepSkipped)}
+        self.findings = {it.finding.code: it.finding.message for it in self.events if isinstance(it, Found)}
+        self.bottleneck = next((it.bottleneck for it in reversed(self.events) if isinstance(it, Blamed)), None)
