@@ -32,6 +32,11 @@ def plain_transformer(layers: int, *, dynamic: bool = False) -> ModelProto:
     return g.model(x, ["batch", "length", WIDTH] if dynamic else [1, LENGTH, WIDTH])
 
 
+def single_product() -> ModelProto:
+    g = GraphBuilder()
+    return g.model(g("MatMul", "x", g.weight(WIDTH, WIDTH)), [1, LENGTH, WIDTH])
+
+
 EXAMPLES: dict[str, Callable[[], ModelProto]] = {
     "mesh": lambda: _between_transformers("smooth", gather_add, 24),
     "upsampler": lambda: _between_transformers("pyramid", resize_chain, 18),

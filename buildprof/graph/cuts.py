@@ -19,7 +19,8 @@ _BINDABLE_TYPES = (
     *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16),
     *(TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL),
 )
-_MOST_DIMENSIONS = 8
+MOST_DIMENSIONS = 8
+_LARGEST_SHAPE_TENSOR = 64  # elements
 # What makes a cut worse, in units of one more tensor crossing it.
 _COST_OF_A_SHAPE = 0.5
 _COST_INSIDE_A_BLOCK = 1.25
@@ -32,27 +33,37 @@ class CutPlanner:
     def __init__(self, flow: Dataflow, table: TensorTable) -> None:
         self.flow, self.table = flow, table
         self.size = len(flow)
-        as_shapes = tensors_read_as_shapes(flow.model)
+        self._as_shapes = tensors_read_as_shapes(flow.model)
         # Each tensor adds to every cut from just after its writer to its last reader.
         changes = np.zeros((3, self.size + 2))
         for name, last in flow.last_read.items():
             measured = flow.shapes_taken.get(name)
-            tensor = table.tensors.get(measured or name)
             first = flow.position[measured or name]
-            if tensor is None or not self._has_ranges(tensor):
-                width, size, barred = 1.0, 0, True
+            if barred := not self.can_cross(name):
+                width, size = 1.0, 0
             elif measured:
-                width, size, barred = (0.0 if tensor.fixed else _COST_OF_A_SHAPE), 0, False
+                width, size = (0.0 if table.tensors[measured].fixed else _COST_OF_A_SHAPE), 0
             else:
-                # "QuantizeLinear" also finds DequantizeLinear, whose consumer has to see it to run quantized.
-                quantized = "quantizelinear" in flow.working[first].op_type.lower()
-                unfit = tensor.elem_type not in _BINDABLE_TYPES or len(tensor.shapes[1]) > _MOST_DIMENSIONS
-                width, size, barred = 1.0, math.prod(tensor.shapes[1]), quantized or unfit or name in as_shapes
+                width, size = 1.0, math.prod(table.tensors[name].shapes[1])
             changes[:, first + 1] += (width, size, barred)
             changes[:, last + 1] -= (width, size, barred)
         self.width, elements, barriers = np.cumsum(changes, axis=1)[:, : self.size + 1]
         self._narrowness = self.width + _COST_OF_DOUBLING_THE_BYTES * np.log2(np.maximum(elements, 1))
         self.allowed = barriers < 0.5
+
+    def can_cross(self, name: str) -> bool:
+        """Whether a working tensor, or the shape taken of one, can be an engine's input."""
+        measured = self.flow.shapes_taken.get(name)
+        tensor = self.table.tensors.get(measured or name)
+        if tensor is None or not self._has_ranges(tensor):
+            return False
+        if measured:
+            return True
+        # This also finds DequantizeLinear, whose reader has to see it to run quantized.
+        quantized = "quantizelinear" in self.flow.working[self.flow.position[name]].op_type.lower()
+        decides_a_shape = name in self._as_shapes and math.prod(tensor.shapes[1]) <= _LARGEST_SHAPE_TENSOR
+        bindable = tensor.elem_type in _BINDABLE_TYPES and len(tensor.shapes[1]) <= MOST_DIMENSIONS
+        return bindable and not quantized and not decides_a_shape
 
     def _has_ranges(self, tensor: Tensor) -> bool:
         """A size that does not grow with the inputs' sizes has no min, opt and max that TensorRT would accept."""

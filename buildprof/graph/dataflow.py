@@ -6,7 +6,7 @@ A *floating* node depends only on constants and on shapes, so any piece that nee
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
 
 from onnx import NodeProto, TensorProto
 
@@ -66,8 +66,10 @@ class Dataflow:
         # Tensor -> the last position that needs it, for working tensors and for the shapes taken of them.
         self.last_read: dict[str, int] = {}
         self.shapes_taken: dict[str, str] = {}  # a Shape node's output -> the working tensor that it measures
+        self.shape_reads: list[frozenset[str]] = []  # by position: the keys of `shapes_taken` that it needs
+        self.readers: dict[str, list[int]] = defaultdict(list)
 
-        data = {value.name for value in model.inputs} - shape_inputs(model)
+        data = self.data = {value.name for value in model.inputs} - shape_inputs(model)
         shapes_behind: dict[str, frozenset[str]] = {}
         outputs = set(self.outputs)
         for node, needs in self._live_nodes():
@@ -94,10 +96,13 @@ class Dataflow:
                 wanted.update(live[-1][1])
         return live[::-1]
 
-    def _add_working(self, node: NodeProto, needs: list[str], shapes: Iterable[str]) -> None:
+    def _add_working(self, node: NodeProto, needs: list[str], shapes: frozenset[str]) -> None:
         here = len(self.working)
         self.working.append(node)
         self.reads.append(needs)
+        self.shape_reads.append(shapes)
+        for name in needs:
+            self.readers[name].append(here)
         self.last_read.update(dict.fromkeys([*(name for name in needs if name in self.position), *shapes], here))
         self.position.update(dict.fromkeys(writes(node), here))
 

@@ -39,6 +39,16 @@ class Model:
         return {node.name: node for node in self.proto.graph.node}
 
     @cached_property
+    def constants(self) -> dict[str, TensorProto]:
+        """Initializers, and the values of Constant nodes."""
+        held = {
+            node.output[0]: node.attribute[0].t
+            for node in self.proto.graph.node
+            if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t")
+        }
+        return {**self.weights, **{tensor.name: tensor for tensor in self.proto.graph.initializer}, **held}
+
+    @cached_property
     def size(self) -> int:
         """Nodes that compute something. Whether a constant is a node or an initializer is the exporter's whim."""
         return sum(node.op_type != "Constant" for node in all_nodes(self.proto.graph))

@@ -26,6 +26,7 @@ class Part:
 class Extractor:
     def __init__(self, flow: Dataflow, table: TensorTable, profiles: tuple[Profile, ...]) -> None:
         self._flow, self._tensors, self._profiles = flow, table.tensors, profiles
+        self._unshaped = table.unshaped
         graph = flow.model.proto.graph
         self._inputs = {value.name: value for value in graph.input}
         self._outputs = {value.name: value for value in graph.output}
@@ -144,5 +145,7 @@ class Extractor:
         ]
 
     def _declare(self, name: str) -> ValueInfoProto:
+        if name not in self._tensors and name not in self._flow.shapes_taken:  # only ever a probe's output
+            return helper.make_tensor_value_info(name, self._unshaped.get(name) or TensorProto.FLOAT, None)
         elem_type = TensorProto.INT64 if name in self._flow.shapes_taken else self._tensors[name].elem_type
         return helper.make_tensor_value_info(name, elem_type, self._dims(name))

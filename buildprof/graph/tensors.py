@@ -38,6 +38,7 @@ class TensorTable(Struct, frozen=True):
 
     profiles: int
     tensors: dict[str, Tensor]
+    unshaped: dict[str, int]  # the types of the others, where known
     not_run: str | None = None  # why onnxruntime could not be used, leaving only ONNX's shape inference
 
 
@@ -62,7 +63,8 @@ def measure_tensors(source: Path, graph: Path, profiles: tuple[Profile, ...]) ->
         for name, elem_type in (inputs | {name: types[name] for name in names}).items()
         if all(name in sample for sample in samples)
     }
-    return TensorTable(len(profiles), tensors, not_run)
+    unshaped = {name: elem_type for name, elem_type in types.items() if name not in tensors}
+    return TensorTable(len(profiles), tensors, unshaped, not_run)
 
 
 def without_stale_shapes(model: Model) -> Model:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 import onnx
 
 from buildprof.processes.helper import Helper, HelperFailed
+from buildprof.records.recipe import AppliedRewrite
 from buildprof.records.shapes import Profile
 from buildprof.records.trials import Subject
 
@@ -19,7 +21,9 @@ from .cuts import CutPlanner, ranges_between
 from .dataflow import Dataflow
 from .model import Model
 from .pieces import Extractor, Part
+from .structure import Structure
 from .tensors import TensorTable, measure_tensors
+from .walk import writes
 from .weights import data_file_of, save_model
 
 
@@ -54,18 +58,22 @@ class Variant:
         profiles: tuple[Profile, ...],
         workshop: Workshop,
         simplifiers: tuple[str, ...] | None = None,
+        rewrites: tuple[AppliedRewrite, ...] = (),
     ) -> None:
         self.model, self.profiles, self.workshop = model, profiles, workshop
-        self.simplifiers = simplifiers  # None: this is the user's file itself
+        self.simplifiers = simplifiers  # None: not even pinned
+        self.rewrites = rewrites
+        self._measuring = threading.Lock()
+        self._table: TensorTable | None = None
 
     def whole(self) -> Piece:
-        if self.simplifiers is None:
+        if self.simplifiers is None and not self.rewrites:
             return Piece(
                 Subject(self.model.source, self.model.digest, self.profiles, self.model.size), self.model, range(0)
             )
-        return self.written(Part(self.model, self.profiles), range(0))
+        return self.written(Part(self.model, self.profiles))
 
-    def written(self, part: Part, span: range) -> Piece:
+    def written(self, part: Part, span: range = range(0)) -> Piece:
         path = self.workshop.folder / f"{part.model.digest[:16]}.onnx"
         if not path.exists():
             save_model(part.model, path)
@@ -81,8 +89,13 @@ class Variant:
     def flow(self) -> Dataflow:
         return Dataflow(self.model)
 
-    @cached_property
+    @property
     def table(self) -> TensorTable:
+        with self._measuring:
+            self._table = self._table or self._measure()
+            return self._table
+
+    def _measure(self) -> TensorTable:
         graph = self.workshop.folder / f"{self.model.digest[:16]}.graph.onnx"
         onnx.save(self.model.proto, graph)
         try:
@@ -100,6 +113,37 @@ class Variant:
     def extractor(self) -> Extractor:
         return Extractor(self.flow, self.table, self.profiles)
 
+    @cached_property
+    def structure(self) -> Structure:
+        return Structure(self.flow, self.table)
+
+    def self_contained(self, positions: Collection[int]) -> list[int]:
+        """`positions`, and the nodes before them whose tensors cannot be an engine's inputs."""
+        flow, inside, pending = self.flow, set(positions), list(positions)
+        while pending:
+            at = pending.pop()
+            for name in (*flow.reads[at], *flow.shape_reads[at]):
+                source = flow.position.get(flow.shapes_taken.get(name, name))
+                if source is not None and source not in inside and not self.planner.can_cross(name):
+                    inside.add(source)
+                    pending.append(source)
+        return sorted(inside)
+
+    def part(self, positions: Collection[int]) -> Part:
+        """Any set of working nodes as a model, to be built or run by itself."""
+        flow, inside = self.flow, self.self_contained(positions)
+        members = set(inside)
+        outputs = []
+        for at in inside:
+            written = writes(flow.working[at])
+            leaving = [name for name in written if name in flow.outputs or not members.issuperset(flow.readers[name])]
+            outputs += leaving if leaving or any(flow.readers[name] for name in written) else written[:1]
+        return self.extractor.extract(inside, outputs)
+
+    def positions_of(self, user_nodes: Collection[str]) -> list[int]:
+        wanted, origins = set(user_nodes), self.model.origins
+        return [at for at, node in enumerate(self.flow.working) if not wanted.isdisjoint(origins[node.name])]
+
     def pieces(self, cuts: Collection[int]) -> list[Piece]:
         if not cuts:
             return [self.whole()]
@@ -113,13 +157,14 @@ class Variant:
                 f"pieces could not be checked, as onnxruntime cannot run the model ({self.table.not_run})"
             )
 
-    def verify(self, pieces: Sequence[Piece]) -> None:
-        """Raise CannotSplit unless the pieces, chained in onnxruntime, give the outputs of the user's model."""
+    def verify(self, pieces: Sequence[Piece], against: Piece | None = None) -> None:
+        """Raise CannotSplit unless the pieces, chained in onnxruntime, match the user's model, or `against`."""
+        source, profiles = (
+            (against.subject.path, against.subject.profiles) if against else (self.model.source, self.profiles)
+        )
         paths = [piece.subject.path for piece in pieces]
         try:
-            check = self.workshop.helper.call(
-                self.workshop.seconds_left, compare_chain, self.model.source, paths, self.profiles
-            )
+            check = self.workshop.helper.call(self.workshop.seconds_left, compare_chain, source, paths, profiles)
         except HelperFailed as problem:
             raise CannotSplit(f"checking the pieces in onnxruntime {problem}") from None
         if check.mismatch:

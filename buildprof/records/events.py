@@ -47,6 +47,8 @@ class Delivery(Struct, frozen=True):
     simplified: bool
     warm_timing_cache: bool
     pieces: tuple[DeliveredPiece, ...]
+    rewrites: tuple[str, ...] = ()
+    profiles: tuple[Profile, ...] = ()  # the shapes that the engines take
 
 
 class Event(Struct, kw_only=True, tag_field="event"):

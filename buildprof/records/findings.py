@@ -23,6 +23,24 @@ class OpCost(Struct, frozen=True):
     basis: Basis
 
 
+class GrowthPoint(Struct, frozen=True):
+    nodes: int
+    seconds: float
+    basis: Basis
+
+
+class Suspect(Struct, frozen=True):
+    """A culprit; or, with no nodes, the healthy blocks of a model that is slow for its size."""
+
+    nodes: tuple[str, ...]
+    modules: tuple[str, ...]
+    seconds: float
+    basis: Basis
+    growth: str
+    curve: tuple[GrowthPoint, ...]
+    unrolled_steps: int = 0
+
+
 class Bottleneck(Struct, frozen=True):
     verdict: Verdict = "unknown"
     nodes: tuple[str, ...] = ()
@@ -30,3 +48,5 @@ class Bottleneck(Struct, frozen=True):
     ops: tuple[OpCost, ...] = ()
     explanation: str = "No build ran far enough to show where the time goes."
     trial: int | None = None  # the trial whose time this explains
+    regions: tuple[Suspect, ...] = ()
+    estimated_seconds: float | None = None  # of the whole plain build

@@ -16,7 +16,7 @@ from .errors import InputError
 DEFAULT_PARENT = Path("buildprof-runs")
 _OWN_NAMES = (
     *("events.jsonl", "report.html", "report.json", "recipe.json", "calibration.cache"),
-    *("engines", "onnx", "logs", "work"),
+    *("culprit.onnx", "culprit.onnx.data", "culprit.md", "engines", "onnx", "logs", "work"),
 )
 
 

@@ -38,6 +38,11 @@ class RecipePiece(Struct, frozen=True):
     seconds: float
 
 
+class AppliedRewrite(Struct, frozen=True):
+    name: str
+    nodes: tuple[str, ...]  # the culprit, named as in the user's model
+
+
 class Recipe(Struct, frozen=True, kw_only=True):
     schema: int = SCHEMA
     model: RecipeModel
@@ -45,6 +50,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     settings: Settings
     profiles: tuple[Profile, ...]
     simplifiers: tuple[str, ...] | None = None  # None: the model is built as it is, not even pinned
+    rewrites: tuple[AppliedRewrite, ...] = ()
     cuts: tuple[str, ...] = ()  # the first node of each piece after the first, named as in the user's model
     jobs: int
     budget_seconds: float

@@ -6,6 +6,7 @@ import math
 import re
 
 from .errors import InputError
+from .findings import Basis
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _DURATION_PART = rf"{_NUMBER}\s*(ms|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?|d(?:ays?)?)\s*"
@@ -47,6 +48,10 @@ def format_seconds(seconds: float) -> str:
         if seconds / size < below:
             return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
     return "years"
+
+
+def figure(seconds: float, basis: Basis) -> str:
+    return {"measured": "", "lower_bound": "over ", "estimated": "about "}[basis] + format_seconds(seconds)
 
 
 def format_bytes(size: float) -> str:

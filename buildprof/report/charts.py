@@ -16,8 +16,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
 from buildprof.records.findings import Basis
-
-from .summary import figure
+from buildprof.records.units import figure
 
 # Okabe and Ito's colours, which stay distinct with colour blindness.
 BLUE, GREEN, ORANGE, RED, GREY = "#0072b2", "#009e73", "#e69f00", "#d55e00", "#999999"

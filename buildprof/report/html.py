@@ -10,11 +10,11 @@ from markupsafe import Markup
 from buildprof.records.run import Run, TrialRecord
 from buildprof.records.settings import Settings, describe
 from buildprof.records.timeline import WORK_NAMES, CacheUse, Timeline
-from buildprof.records.units import counted, format_bytes, format_seconds
+from buildprof.records.units import counted, figure, format_bytes, format_seconds
 
 from . import charts
 from .charts import Bar
-from .summary import STATUS_WORDS, Summary, basis_of, by_importance, figure
+from .summary import STATUS_WORDS, Summary, basis_of, by_importance
 
 _MOST_BARS = 15
 _MOST_TRIAL_BARS = 40

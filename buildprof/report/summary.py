@@ -8,12 +8,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from buildprof.graph.rewrites.catalogue import REWRITES
 from buildprof.records.events import Delivery
 from buildprof.records.findings import Basis, Finding
 from buildprof.records.run import Run
 from buildprof.records.settings import describe
 from buildprof.records.trials import TrialResult
-from buildprof.records.units import counted, format_seconds
+from buildprof.records.units import counted, figure, format_seconds
 
 STATUS_WORDS = {
     "built": "built",
@@ -36,10 +37,6 @@ class Summary:
 
 def basis_of(result: TrialResult) -> Basis:
     return "lower_bound" if result.cut_short else "measured"
-
-
-def figure(seconds: float, basis: Basis) -> str:
-    return {"measured": "", "lower_bound": "over ", "estimated": "about "}[basis] + format_seconds(seconds)
 
 
 def by_importance(findings: list[Finding]) -> list[Finding]:
@@ -86,6 +83,11 @@ def _cure(run: Run, delivery: Delivery) -> str:
     done, costs = [], []
     if delivery.simplified:
         done.append("simplified")
+    if delivery.profiles and delivery.profiles != run.start.profiles:
+        done.insert(0, "pinned to its opt shapes")
+    if rewrites := [REWRITES[name] for name in dict.fromkeys(delivery.rewrites)]:
+        done.append(f"rewritten ({'; '.join(rewrite.did for rewrite in rewrites)})")
+        costs += [rewrite.cost for rewrite in rewrites if rewrite.cost]
     if changes:
         done.append(f"built with {describe(changes)}")
         costs.append("Narrower settings can make an engine run more slowly.")

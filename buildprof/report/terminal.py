@@ -19,9 +19,9 @@ from buildprof.builder.gate import Running
 from buildprof.records import events
 from buildprof.records.findings import Finding
 from buildprof.records.run import Run
-from buildprof.records.units import counted, format_seconds, listed
+from buildprof.records.units import counted, figure, format_seconds, listed
 
-from .summary import STATUS_WORDS, basis_of, by_importance, figure, summarize
+from .summary import STATUS_WORDS, basis_of, by_importance, summarize
 
 _HEARTBEAT_SECONDS = 15
 _STYLES = {

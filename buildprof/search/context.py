@@ -37,6 +37,8 @@ class Context:
     until: float
     emit: Emit
     max_pieces: int
+    allowed: frozenset[str] = frozenset()  # changes of contract
+    always_locate: bool = False
     clock: Callable[[], float] = time.monotonic
 
     @property

@@ -3,45 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from concurrent.futures import Future
 
 from msgspec.structs import replace
 
 from buildprof.graph.variant import CannotSplit, Variant
-from buildprof.records.events import Blamed, StepSkipped
-from buildprof.records.findings import Bottleneck
+from buildprof.records.events import Found, StepSkipped
 from buildprof.records.settings import Settings
-from buildprof.records.trials import Trial, TrialResult
+from buildprof.records.trials import Role, Trial, TrialResult
+from buildprof.records.units import format_seconds
 
-from .attribution import read_from_log
 from .context import Candidate, Context
-from .failures import describe_failure, error_text, folding_might_help, guilty_nodes
+from .curing import cure
+from .failures import describe_failure, error_text, folding_might_help
+from .forms import Forms, same_graph
+from .inquiry import Attempt, Inquiry
+from .locating.forecast import Forecast
+from .locating.locator import Culprit
 from .skipping import cannot_apply, cannot_reach
 from .splitting import Splitter
 from .strategy import Step
 
-_BUDGETS_KEPT_FOR_A_STEP = 0.75  # for each later step that is not optional
+_BUDGETS_KEPT_FOR_A_STEP = 0.75  # for each later build or split that is not optional
 _HEAD_START = 0.4  # of the budget: after this, a free job starts the second step in case the first misses
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """A build of the whole model that did not fit."""
-
-    variant: Variant
-    settings: Settings
-    result: TrialResult
+_WHAT_IS_GIVEN_UP = {"shapes": "takes only the opt shapes", "precision": "computes in FP32, and so runs more slowly"}
 
 
 class Ladder:
-    def __init__(self, context: Context, steps: Sequence[Step], original: Variant, prepared: Future[Variant]) -> None:
-        self._context, self._steps = context, steps
-        self._original, self._prepared = original, prepared
-        self._distrust_prepared = False
+    def __init__(self, context: Context, steps: Sequence[Step], forms: Forms) -> None:
+        self._context, self._steps, self._forms = context, list(steps), forms
+        if context.always_locate and not any(step.action == "locate" for step in steps):
+            self._steps.append(Step("locate", "locate"))
         self._started_early: dict[str, Future[TrialResult]] = {}
         self._misses: list[Attempt] = []
-        self.best: Candidate | None = None  # kept up to date, so that an interrupted run can deliver it
+        # These two are kept up to date, so that an interrupted run can deliver what it has.
+        self.best: Candidate | None = None
+        self.inquiry: Inquiry | None = None
 
     @property
     def fits(self) -> bool:
@@ -53,141 +50,197 @@ class Ladder:
         return bool(self._misses) and self._misses[-1].result.status in ("failed", "crashed", "out_of_memory")
 
     def climb(self) -> None:
+        only_to_offer = []
         for index, step in enumerate(self._steps):
-            if reason := self._reason_to_skip(step, self._steps[index + 1 :]):
-                self._context.emit(StepSkipped(step.name, reason))
-            elif step.action == "split":
-                self._split(step)
-            else:
-                self._build(step, self._steps[index + 1 :])
-            if self.fits:
-                break
-        for trial in self._started_early.values():
-            self._context.gate.stop(trial)
+            later = self._steps[index + 1 :]
+            if step.action == "locate":
+                self._locate(step)
+            elif self.fits:
+                continue
+            elif step.concedes and step.concedes not in self._context.allowed:
+                only_to_offer.append(step)
+            elif not self._skips(step, later):
+                {"build": self._build, "rewrite": self._rewrite, "split": self._split}[step.action](step, later)
+        for step in only_to_offer:
+            if not self.fits and not self._skips(step, []):
+                self._measure_for_offer(step)
         if self.failed and not self.best:
-            miss = self._misses[-1]
-            finding = describe_failure(miss.result, miss.variant.model)
-            self._context.report(finding.code, finding.message, "error")
+            self._context.emit(Found(describe_failure(self._misses[-1].result, self._misses[-1].variant.model)))
 
-    def _cannot_apply(self, step: Step) -> str | None:
-        context = self._context
-        return cannot_apply(step, context.builder, context.settings, context.max_pieces, first=step is self._steps[0])
+    def _skips(self, step: Step, later: Sequence[Step]) -> bool:
+        if reason := self._reason_to_skip(step, later):
+            self._context.emit(StepSkipped(step.name, reason))
+            self._stop_early_start(step.name)
+        return bool(reason)
 
     def _reason_to_skip(self, step: Step, later: Sequence[Step]) -> str | None:
         context = self._context
         if step.name in self._started_early and not self.failed:
             return None
-        if reason := self._cannot_apply(step) or self._ruled_out_by_evidence(step):
+        if reason := self._ruled_out(step):
             return reason
         essential = [
-            it for it in later if not (it.optional or self._cannot_apply(it) or self._ruled_out_by_evidence(it))
+            it for it in later if it.action in ("build", "split") and not it.optional and not self._ruled_out(it)
         ]
-        needed = context.budget * (1 + _BUDGETS_KEPT_FOR_A_STEP * len(essential))
-        if step.optional and essential and context.seconds_left < needed:
+        if (
+            step.optional
+            and essential
+            and context.seconds_left < context.budget * (1 + _BUDGETS_KEPT_FOR_A_STEP * len(essential))
+        ):
             return f"the time left is kept for '{essential[0].name}'; a longer --deadline would let this run"
-        variant = self._variant(step)
+        variant = None if step.concedes == "shapes" else self._variant(step)
         if context.seconds_left <= 0:
             return "the deadline has passed"
-        if step.action == "build":
-            for miss in self._misses:
-                if miss.settings == self._settings(step) and _same_graph(miss.variant, variant):
-                    return "simplifying changed nothing" if not step.set else "it would repeat an earlier trial"
+        for miss in self._misses if variant and step.action == "build" else ():
+            if variant and miss.settings == self._settings(step) and same_graph(miss.variant, variant):
+                return "it would repeat an earlier trial" if step.set else "simplifying changed nothing"
         return None
 
-    def _ruled_out_by_evidence(self, step: Step) -> str | None:
+    def _ruled_out(self, step: Step) -> str | None:
+        context = self._context
+        if reason := cannot_apply(
+            step, context.builder, context.settings, context.max_pieces, first=step is self._steps[0]
+        ):
+            return reason
+        if step.concedes == "shapes" and self._forms.pinned_profiles == self._forms.original.profiles:
+            return "the shapes are fixed already"
         if not self._misses:
             return None
         miss = self._misses[-1]
         if miss.result.status != "failed":
-            return cannot_reach(step, miss.result.timeline)
-        is_simplifying = step.action == "build" and not step.set and miss.variant is self._original
-        if is_simplifying and folding_might_help(miss.result, miss.variant.model):
-            return None
+            nothing_to_rewrite = step.action == "rewrite" and not self._culprits
+            return "no culprit was located" if nothing_to_rewrite else cannot_reach(step, miss.result.timeline)
         if step.action == "build" and "workspace_bytes" in step.set and miss.result.parsed:
+            return None
+        folds_more = (
+            step.action == "build"
+            and not step.set
+            and (step.concedes == "shapes" or miss.variant is self._forms.original)
+        )
+        if folds_more and folding_might_help(miss.result, miss.variant.model):
             return None
         return "the build fails, and this would not change that"
 
+    @property
+    def _culprits(self) -> list[Culprit]:
+        return self.inquiry.located.culprits if self.inquiry and self.inquiry.located else []
+
     def _variant(self, step: Step) -> Variant:
-        if step.model == "original" or self._distrust_prepared:
-            return self._original
-        while not self._prepared.done() and self._context.seconds_left > 0:
-            wait([self._prepared], 0.1)
-        return self._prepared.result() if self._prepared.done() else self._original
+        if step.concedes == "shapes":
+            return self._forms.prepare(self._forms.pinned_profiles)
+        return self._forms.original if step.model == "original" else self._forms.furthest(self._context)
 
     def _settings(self, step: Step) -> Settings:
         return replace(self._context.settings, **step.changes(self._context.settings, self._context.builder))
 
-    def _start(self, step: Step) -> Future[TrialResult]:
-        subject = self._variant(step).whole().subject
-        return self._context.gate.start(Trial(step.name, subject, self._settings(step), self._context.budget))
+    def _start(self, step: Step, variant: Variant, role: Role = "whole") -> Future[TrialResult]:
+        trial = Trial(step.name, variant.whole().subject, self._settings(step), self._context.budget, role)
+        return self._context.gate.start(trial)
 
     def _build(self, step: Step, later: Sequence[Step]) -> None:
-        trial = self._started_early.pop(step.name, None) or self._start(step)
+        variant = self._variant(step)
+        trial = self._started_early.pop(step.name, None) or self._start(step, variant)
         if step.model == "original" and later:
             self._start_early(later[0], beside=trial)
         result = self._context.result_of(trial)
-        attempt = Attempt(self._variant(step), self._settings(step), result)
+        attempt = Attempt(variant, self._settings(step), result)
         if result.built:
-            pieces = [attempt.variant.whole()]
-            self._offer(Candidate(step.name, attempt.variant, attempt.settings, pieces, [result], jobs=1))
+            self._offer(Candidate(step.name, variant, attempt.settings, [variant.whole()], [result], jobs=1))
+        if self.fits:
+            self._stop_early_start(*self._started_early)
+            if step.concedes:
+                self._context.report(
+                    "contract_changed", f"As --allow permits, the engine {_WHAT_IS_GIVEN_UP[step.concedes]}."
+                )
         if result.status == "stopped":
             return
         if result.status == "failed" and self._misses and not self.failed:
             self._set_aside(step, attempt)
             return
-        if not self._misses or (self.failed and not result.built):
-            self._blame(attempt)
-        if not self.fits:
+        # A step that gets past a failure shows what else there is to explain.
+        if not self.inquiry or (self._misses[-1].result.status == "failed" and result.status != "failed"):
+            self.inquiry = Inquiry(self._context, attempt)
+        if not self.fits and not (step.concedes and self._misses):
             self._misses.append(attempt)
 
     def _start_early(self, step: Step, beside: Future[TrialResult]) -> None:
         context = self._context
         # Two builds that time tactics on one GPU slow each other down, and spoil each other's timings.
-        if context.gate.jobs < 2 or context.builder.kind != "rtx" or step.action != "build" or self._cannot_apply(step):
+        if context.gate.jobs < 2 or context.builder.kind != "rtx" or step.action != "build":
             return
         context.gate.wait([beside], _HEAD_START * context.budget)
-        while not (beside.done() or self._prepared.done()):
+        while not (beside.done() or self._forms.prepared.done()):
             context.gate.wait([beside], 0.1)
-        if not beside.done() and not _same_graph(self._original, self._variant(step)):
-            self._started_early[step.name] = self._start(step)
+        if beside.done() or step.concedes or self._ruled_out(step):
+            return
+        if not same_graph(self._forms.original, variant := self._variant(step)):
+            self._started_early[step.name] = self._start(step, variant)
+
+    def _stop_early_start(self, *names: str) -> None:
+        for name in names:
+            if name in self._started_early:
+                self._context.gate.stop(self._started_early.pop(name))
 
     def _set_aside(self, step: Step, attempt: Attempt) -> None:
         """The step broke a build that was only slow."""
-        error = error_text(attempt.result)
-        if attempt.settings == self._context.settings and attempt.variant is not self._original:
-            self._distrust_prepared = True
-            message = (
-                f"The simplified model was set aside, since it fails to build ({error}). The run goes on without it."
-            )
-            self._context.report("simplifier_set_aside", message)
-        else:
+        error, forms = error_text(attempt.result), self._forms
+        if step.set or step.concedes or attempt.variant is forms.original:
             self._context.report("step_failed", f"The step '{step.name}' made the build fail ({error}), and was left.")
-
-    def _blame(self, attempt: Attempt) -> None:
-        result, model = attempt.result, attempt.variant.model
-        if result.status == "failed":
-            nodes = tuple(user for name in guilty_nodes(result, model) for user in model.user_names([name]) or [name])
-            explanation = "The builder's error names the nodes at fault." if nodes else "The error names no node."
-            bottleneck = Bottleneck(
-                "region" if nodes else "unknown", nodes, explanation=explanation, trial=result.number
+        elif attempt.variant is forms.rewritten:
+            forms.rewritten = None
+            self._context.report(
+                "rewrite_set_aside", f"The rewritten model fails to build ({error}), and was set aside."
             )
         else:
-            bottleneck = read_from_log(result, model, fits=self.fits)
-        self._context.emit(Blamed(bottleneck))
+            forms.distrust_prepared = True
+            self._context.report(
+                "simplifier_set_aside", f"The simplified model fails to build ({error}), and was set aside."
+            )
 
-    def _split(self, step: Step) -> None:
-        splitter = Splitter(self._context, self._variant(step), self._settings(step), step.name)
+    def _locate(self, step: Step) -> None:
+        reason = self.inquiry.why_not_probe if self.inquiry else "no build has run"
+        if self._context.seconds_left <= 0:
+            reason = reason or "the deadline has passed"
+        if self.inquiry and not reason:
+            self.inquiry.probe(has_engine=self.fits)
+        elif reason and not self.fits:
+            self._context.emit(StepSkipped(step.name, reason))
+
+    def _rewrite(self, step: Step, later: Sequence[Step]) -> None:
+        forms = self._forms
+        if self.inquiry:
+            variants = list(dict.fromkeys([forms.simplified(self._context), forms.original]))
+            forms.rewritten = cure(self.inquiry.bench(leave_time=False), self._culprits, variants)
+        if forms.rewritten:
+            self._build(step, later)
+        else:
+            self._context.emit(StepSkipped(step.name, "no rewrite made the culprit faster"))
+
+    def _split(self, step: Step, later: Sequence[Step]) -> None:
+        context, variant = self._context, self._variant(step)
+        located = self.inquiry and self.inquiry.located
+        splitter = Splitter(context, variant, self._settings(step), step.name, whole_missed=bool(self._misses))
         try:
-            self._offer(splitter.search())
+            cuts = (
+                Forecast(located, variant).cuts(context.budget, context.gate.jobs, context.max_pieces)
+                if located
+                else []
+            )
+            self._offer(splitter.search(cuts))
         except CannotSplit as reason:
-            self._context.report("split_failed", f"The step '{step.name}' found no pieces that fit: {reason}.")
+            context.report("split_failed", f"The step '{step.name}' found no pieces that fit: {reason}.")
         finally:
             self._offer(splitter.over_budget)
+
+    def _measure_for_offer(self, step: Step) -> None:
+        result = self._context.result_of(self._start(step, self._variant(step), "probe"))
+        if result.built and step.concedes:
+            message = (
+                f"An engine that {_WHAT_IS_GIVEN_UP[step.concedes]} builds in {format_seconds(result.seconds)}. "
+                f"If that will do, add --allow {step.concedes}."
+            )
+            self._context.report("offer", message)
 
     def _offer(self, candidate: Candidate | None) -> None:
         if candidate and (self.best is None or candidate.seconds < self.best.seconds):
             self.best = candidate
-
-
-def _same_graph(one: Variant, other: Variant) -> bool:
-    return one.model.size == other.model.size and one.model.inputs == other.model.inputs

@@ -18,6 +18,8 @@ def cannot_apply(step: Step, builder: BuilderInfo, settings: Settings, max_piece
         return "TensorRT-RTX times no tactics, so this changes nothing" if rtx else "it is for TensorRT-RTX only"
     if step.action == "split":
         return "--max-pieces 1 forbids splits" if max_pieces == 1 else None
+    if step.concedes == "precision" and not step.changes(settings, builder):
+        return "only one precision is in use"
     if step.set and not first and not step.changes(settings, builder):
         lacking = [name.replace("_", " ") for name in step.set if name in builder.lacks]
         return f"this builder has no setting for {' or '.join(lacking)}" if lacking else "your settings already do this"

@@ -28,6 +28,7 @@ class Splitter:
     variant: Variant
     settings: Settings
     label: str
+    whole_missed: bool
     over_budget: Candidate | None = None  # the quickest full set of engines that did not fit
     _results: dict[str, TrialResult] = field(default_factory=dict)
     _too_slow: list[tuple[Piece, float]] = field(default_factory=list)  # with a lower bound on its time
@@ -138,7 +139,13 @@ class Splitter:
     def _divided(self, cuts: set[int], spans: Sequence[range]) -> set[int]:
         # With time for few more rounds, cut finer than may be needed: merging afterwards is optional, fitting is not.
         rounds_left = self.context.seconds_left / self.context.budget
-        parts = 2 if rounds_left >= 2.5 or self.over_budget else 4 if rounds_left >= 1.25 else 8
+        parts = (
+            2
+            if rounds_left >= 2.5 or self.over_budget or not (cuts or self.whole_missed)
+            else 4
+            if rounds_left >= 1.25
+            else 8
+        )
         room = self.context.max_pieces - len(cuts) - 1
         if room <= 0:
             raise CannotSplit(f"{counted(len(cuts) + 1, 'piece')} do not fit, and --max-pieces allows no more")

@@ -15,6 +15,7 @@ from buildprof.records.timeline import TACTIC_WORK, Work
 from buildprof.records.trials import BuilderInfo, BuilderKind
 
 FORMAT = 1
+Concession = Literal["shapes", "precision"]
 Reach = Literal["graph", "compiler", "tactics", "convolutions"]
 REACHED_WORK: dict[Reach, tuple[Work, ...]] = {
     "graph": ("parsing", "graph"),
@@ -30,12 +31,13 @@ _BUILDER_DEFAULTS = {"optimization_level": 3, "timing_iterations": 1, "threads":
 
 class Step(Struct, frozen=True, forbid_unknown_fields=True):
     name: str
-    action: Literal["build", "split"] = "build"
+    action: Literal["build", "locate", "rewrite", "split"] = "build"
     model: Literal["original", "simplified"] = "simplified"
     set: dict[str, Any] = {}
     reaches: tuple[Reach, ...] = ()
     builders: tuple[BuilderKind, ...] = ("tensorrt", "rtx")
     optional: bool = False
+    concedes: Concession | None = None
 
     def changes(self, base: Settings, builder: BuilderInfo) -> dict[str, Any]:
         """What this step really changes. It never undoes a narrower choice of the user's."""
@@ -51,6 +53,8 @@ class Step(Struct, frozen=True, forbid_unknown_fields=True):
                     value = min(value, given)
             if value != current and name not in builder.lacks:
                 changes[name] = value
+        if self.concedes == "precision":
+            changes |= {name: False for name in ("fp16", "bf16") if getattr(base, name) and name not in builder.lacks}
         return changes
 
 
@@ -89,6 +93,8 @@ def _validated(data: dict[str, Any]) -> Strategy:
     for step in strategy.steps:
         if names.count(step.name) > 1:
             raise InputError(f"two steps are named '{step.name}'")
+        if step.concedes and step.action != "build":
+            raise InputError(f"the step '{step.name}' concedes something, which only a build step can")
         for key in step.set:
             if key not in _SETTABLE:
                 raise InputError(f"the step '{step.name}' cannot set '{key}'. {suggest(key, _SETTABLE)}")

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
 from buildprof.graph.loading import graph_digest, load_model
 from buildprof.graph.model import Model
-from buildprof.graph.prepare import Preparation
 from buildprof.graph.profiles import complete_profiles
+from buildprof.graph.rewrites.catalogue import REWRITES
+from buildprof.graph.rewriting import rewritten
 from buildprof.graph.simplifiers import SIMPLIFIERS
 from buildprof.graph.variant import CannotSplit, Piece, Variant
 from buildprof.graph.weights import saved_digest
@@ -102,6 +103,9 @@ def _settings(recipe: Recipe, path: Path, timing_cache: StrPath | None, plugins:
     for simplifier in recipe.simplifiers or ():
         if simplifier not in SIMPLIFIERS:
             raise InputError(f"{path} names the unknown simplifier '{simplifier}'. {suggest(simplifier, SIMPLIFIERS)}")
+    for rewrite in recipe.rewrites:
+        if rewrite.name not in REWRITES:
+            raise InputError(f"{path} names the unknown rewrite '{rewrite.name}'. Upgrade buildprof.")
     for piece in recipe.pieces:
         file_of(path, piece.onnx)
     calibration = recipe.settings.calibration_cache
@@ -134,9 +138,7 @@ def _replay(run: Session, recipe: Recipe, path: Path) -> Outcome:
     try:
         variant, pieces = _stored_pieces(run, recipe, path) or _remade_pieces(run, recipe)
     except CannotSplit as reason:
-        context.report(
-            "split_failed", f"The recipe's cuts do not suit this model: {reason}. Diagnose it anew.", "error"
-        )
+        context.report("split_failed", f"The recipe does not suit this model: {reason}. Diagnose it anew.", "error")
         return "failed"
 
     known = [piece.seconds for piece in recipe.pieces] if len(pieces) == len(recipe.pieces) else [0.0] * len(pieces)
@@ -180,17 +182,21 @@ def _stored_pieces(run: Session, recipe: Recipe, path: Path) -> tuple[Variant, l
     for file, piece in stored:
         model = load_model(file)
         pieces.append(Piece(Subject(file, piece.digest, piece.profiles, model.size), model, range(0)))
-    return Variant(job.model, job.profiles, run.workshop(), recipe.simplifiers), pieces
+    return Variant(job.model, job.profiles, run.workshop(), recipe.simplifiers, recipe.rewrites), pieces
 
 
 def _remade_pieces(run: Session, recipe: Recipe) -> tuple[Variant, list[Piece]]:
-    job, workshop = run.job, run.workshop()
-    variant = Variant(job.model, job.profiles, workshop)
-    if recipe.simplifiers is not None:
-        preparation = Preparation(
-            job.model, job.profiles, workshop, run.journal.emit, bool(job.settings.calibration_cache)
-        )
-        variant = preparation.run(recipe.simplifiers, workshop.seconds_left)
+    job = run.job
+    if recipe.simplifiers is None:
+        variant = Variant(job.model, job.profiles, run.workshop())
+    else:
+        variant = run.prepared(job.profiles, recipe.simplifiers, math.inf)
+    for rewrite in recipe.rewrites:
+        attempt = rewritten(variant, rewrite.name, rewrite.nodes)
+        if attempt is None:
+            raise CannotSplit(f"the rewrite '{rewrite.name}' no longer applies")
+        attempt.verify()
+        variant = attempt.variant
     pieces = variant.pieces(variant.cuts_at(recipe.cuts, job.model) if recipe.cuts else [])
     if len(pieces) > 1:
         variant.verify(pieces)

@@ -39,8 +39,9 @@ def deliver(session: Session, winner: Candidate, cuts: tuple[str, ...] | None = 
         model=RecipeModel(_relative(job.model.source, root), job.model.source_digest, graph_digest(job.model)),
         builder=RecipeBuilder(job.builder.kind, job.builder.version, job.builder.targets),
         settings=settings,
-        profiles=job.profiles,
+        profiles=winner.variant.profiles,
         simplifiers=winner.variant.simplifiers,
+        rewrites=winner.variant.rewrites,
         cuts=cuts or tuple(winner.variant.name_at(piece.span.start) for piece in winner.pieces[1:]),
         jobs=jobs,
         budget_seconds=job.budget,
@@ -62,6 +63,8 @@ def deliver(session: Session, winner: Candidate, cuts: tuple[str, ...] | None = 
         bool(winner.variant.simplifiers),
         warm,
         tuple(delivered),
+        tuple(rewrite.name for rewrite in winner.variant.rewrites),
+        winner.variant.profiles,
     )
     session.journal.emit(Delivered(delivery))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -10,13 +11,14 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
 from buildprof.graph.loading import load_model
-from buildprof.graph.prepare import Preparation
 from buildprof.graph.profiles import complete_profiles
 from buildprof.graph.simplifiers import SIMPLIFIERS
-from buildprof.graph.variant import Variant, Workshop
+from buildprof.graph.variant import CannotSplit, Variant
+from buildprof.records.errors import InputError, suggest
 from buildprof.records.events import Found, Outcome, RunFinished
 from buildprof.records.findings import Finding
 from buildprof.records.folder import RunFolder, default_folder
@@ -24,10 +26,12 @@ from buildprof.records.settings import Settings, ready_to_build
 from buildprof.records.shapes import Profile, ShapeFlag, parse_profiles
 from buildprof.records.units import format_seconds, parse_duration
 from buildprof.search.context import Context
+from buildprof.search.forms import Forms
 from buildprof.search.ladder import Ladder
-from buildprof.search.strategy import Strategy, load_strategy
+from buildprof.search.strategy import Concession, Strategy, load_strategy
 
 from .delivery import deliver, report_cache_use
+from .reproducer import write_reproducer
 from .result import Result
 from .session import Job, Session, check_positive, default_jobs, memory_limit, session
 
@@ -50,6 +54,9 @@ def diagnose(
     settings: Settings | None = None,
     strategy: StrPath = "default",
     simplify: bool = True,
+    locate: bool = False,
+    allow: str | Sequence[str] = (),
+    random_weights: bool = False,
     max_pieces: int = DEFAULT_MAX_PIECES,
     jobs: int | None = None,
     memory: str | int | None = None,
@@ -73,6 +80,7 @@ def diagnose(
         given=parse_profiles(shapes, min_shapes, opt_shapes, max_shapes),
         settings=settings,
         strategy=strategy,
+        allow=allow,
         max_pieces=max_pieces,
         jobs=jobs,
         memory=memory,
@@ -84,7 +92,7 @@ def diagnose(
         with session(job, workers, folder, progress=progress, overwrite=overwrite, resume=resume) as run:
             for finding in findings:
                 run.journal.emit(Found(finding))
-            _search(run, request, simplify)
+            _search(run, request, simplify=simplify, locate=locate, random_weights=random_weights)
     assert run.result
     return run.result
 
@@ -100,6 +108,7 @@ class Request:
     settings: Settings
     strategy_name: str
     strategy: Strategy
+    allowed: frozenset[str]
     max_pieces: int
     jobs: int | None
     memory: int
@@ -114,6 +123,7 @@ class Request:
         given: list[Profile],
         settings: Settings | None,
         strategy: StrPath,
+        allow: str | Sequence[str],
         max_pieces: int,
         jobs: int | None,
         memory: str | int | None,
@@ -130,6 +140,7 @@ class Request:
             ready_to_build(settings or Settings()),
             os.fspath(strategy),
             load_strategy(os.fspath(strategy)),
+            _concessions(allow),
             max_pieces,
             jobs,
             memory_limit(memory),
@@ -163,38 +174,63 @@ class Request:
         return job, findings
 
 
-def _search(run: Session, request: Request, simplify: bool) -> None:
+def _search(run: Session, request: Request, *, simplify: bool, locate: bool, random_weights: bool) -> None:
     job = run.job
-    original = Variant(job.model, job.profiles, run.workshop())
-    prepared: Future[Variant] = Future()
-    if simplify and any(step.model == "simplified" for step in request.strategy.steps):
-        threading.Thread(target=_prepare, args=(run, run.workshop(), request, prepared), daemon=True).start()
+    wants_simplified = simplify and any(step.model == "simplified" for step in request.strategy.steps)
+    seconds = max(_PREPARATION_SHARE * request.deadline, _SHORTEST_PREPARATION)
+
+    def prepare(profiles: tuple[Profile, ...]) -> Variant:
+        return run.prepared(profiles, list(SIMPLIFIERS) if simplify else [], seconds)
+
+    forms = Forms(Variant(job.model, job.profiles, run.workshop()), Future(), prepare)
+    if wants_simplified:
+        threading.Thread(target=_get_ready, args=(forms,), daemon=True).start()
     else:
-        prepared.set_result(original)
-    context = Context(run.gate, job.builder, job.settings, job.budget, job.until, run.journal.emit, request.max_pieces)
-    ladder = Ladder(context, request.strategy.steps, original, prepared)
+        forms.prepared.set_result(forms.original)
+    context = Context(
+        run.gate,
+        job.builder,
+        job.settings,
+        job.budget,
+        job.until,
+        run.journal.emit,
+        request.max_pieces,
+        request.allowed,
+        locate,
+    )
+    ladder = Ladder(context, request.strategy.steps, forms)
     try:
         ladder.climb()
     finally:
         if ladder.best:
             deliver(run, ladder.best)
+    if ladder.inquiry:
+        write_reproducer(run, ladder.inquiry, random_weights=random_weights)
     report_cache_use(run)
     outcome: Outcome = "built" if ladder.fits else "failed" if ladder.failed and not ladder.best else "over_budget"
     if outcome == "over_budget" and context.seconds_left <= 0:
-        message = (
-            f"The deadline of {format_seconds(request.deadline)} ended the search. --resume with a longer one goes on."
+        deadline = format_seconds(request.deadline)
+        context.report(
+            "deadline_reached", f"The deadline of {deadline} ended the search. --resume with a longer one goes on."
         )
-        context.report("deadline_reached", message)
     run.journal.emit(RunFinished(outcome))
 
 
-def _prepare(run: Session, workshop: Workshop, request: Request, prepared: Future[Variant]) -> None:
-    """Runs beside the first trial, which needs nothing from it."""
-    job = run.job
-    preparation = Preparation(job.model, job.profiles, workshop, run.journal.emit, bool(job.settings.calibration_cache))
+def _get_ready(forms: Forms) -> None:
+    """Runs beside the first trial, which needs nothing from it, and does what the next steps will need."""
     try:
-        prepared.set_result(
-            preparation.run(list(SIMPLIFIERS), max(_PREPARATION_SHARE * request.deadline, _SHORTEST_PREPARATION))
-        )
+        forms.prepared.set_result(forms.prepare(forms.original.profiles))
     except Exception as error:
-        prepared.set_exception(error)
+        forms.prepared.set_exception(error)
+        return
+    with contextlib.suppress(CannotSplit, OSError):  # whoever needs them will meet the problem, if the run goes on
+        _ = forms.original.table, forms.prepared.result().table
+
+
+def _concessions(allow: str | Sequence[str]) -> frozenset[str]:
+    names = {
+        name.strip().lower() for text in ([allow] if isinstance(allow, str) else allow) for name in text.split(",")
+    }
+    for name in names - {"", *get_args(Concession)}:
+        raise InputError(f"--allow: '{name}' is not something to allow. {suggest(name, get_args(Concession))}")
+    return frozenset(names)

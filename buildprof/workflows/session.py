@@ -6,7 +6,7 @@ import importlib
 import os
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,7 +19,8 @@ from rich.console import Console
 from buildprof.builder.gate import LocalGate
 from buildprof.builder.workers import Workers
 from buildprof.graph.model import Model, describe_value
-from buildprof.graph.variant import Workshop
+from buildprof.graph.prepare import Preparation
+from buildprof.graph.variant import Variant, Workshop
 from buildprof.processes.helper import Helper
 from buildprof.records.errors import InputError
 from buildprof.records.events import FORMAT as EVENTS_FORMAT
@@ -76,6 +77,11 @@ class Session:
     def workshop(self) -> Workshop:
         """With a helper process of its own, so that work in one does not wait for another's."""
         return Workshop(self.folder.work, self._cleanup.enter_context(closing(Helper(self.job.memory))), self.job.until)
+
+    def prepared(self, profiles: tuple[Profile, ...], simplifiers: Sequence[str], seconds: float) -> Variant:
+        keep_tensor_names = bool(self.job.settings.calibration_cache)
+        preparation = Preparation(self.job.model, profiles, self.workshop(), self.journal.emit, keep_tensor_names)
+        return preparation.run(simplifiers, min(seconds, preparation.workshop.seconds_left))
 
 
 def memory_limit(memory: str | int | None) -> int:

@@ -7,10 +7,12 @@ from concurrent.futures import Future
 import onnx
 
 from buildprof import Settings
+from buildprof.graph.variant import Variant
 from buildprof.records.events import Blamed, Found, StepSkipped
 from buildprof.records.timeline import LayerTime, Timeline
 from buildprof.records.trials import BuilderInfo, TrialResult
 from buildprof.search.context import Context
+from buildprof.search.forms import Forms
 from buildprof.search.ladder import Ladder
 from buildprof.search.strategy import load_strategy
 
@@ -62,7 +64,11 @@ class Climb:
         )
         ready = Future()
         ready.set_result(prepared or variant)
-        self.ladder = Ladder(context, steps, variant, ready)
+        self.ladder = Ladder(
+            context,
+            steps,
+            Forms(variant, ready, lambda profiles: Variant(variant.model, profiles, variant.workshop, ())),
+        )
         self.ladder.climb()
         self.best = self.ladder.best
         self.skipped = {it.step: it.reason for it in self.events if isinstance(it, StepSkipped)}

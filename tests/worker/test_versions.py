@@ -66,7 +66,9 @@ def test_only_an_accepted_timing_cache_is_written_back(tmp_path, accepted, conte
     assert path.read_bytes() == content
 
 
-@pytest.mark.parametrize("path", sorted(Path(buildprof.worker.__file__).parent.glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(Path(buildprof.worker.__file__).parent.glob("*.py")), ids=lambda path: path.name
+)
 def test_the_worker_stands_alone_in_python_38(path):
     tree = ast.parse(path.read_text(), feature_version=(3, 8))
     imported = [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]

@@ -1,0 +1,1 @@
+"""Exact rewrites of patterns that TensorRT builds slowly, one to a file. `catalogue` lists them."""

@@ -1,0 +1,34 @@
+"""Every rewrite, in the order in which they are tried: those that cost least at run time first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import concat_as_gather, concat_as_tree, fences, resize_as_matmul, roll_into_loop
+from .region import Edit, Region
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    apply: Callable[[Region], Edit]  # an edit that removes nothing means that it does not apply
+    did: str
+    cost: str = ""
+
+
+# Recipes store these names.
+REWRITES = {
+    "concat-as-gather": Rewrite(concat_as_gather.rewrite, "one Gather replaces a wide Concat of one tensor's parts"),
+    "resize-as-matmul": Rewrite(
+        resize_as_matmul.rewrite,
+        "two MatMuls replace each cubic Resize",
+        "Like any MatMul, these round to TF32 or FP16 where your settings allow it.",
+    ),
+    "fences": Rewrite(
+        fences.rewrite, "sums over an axis of length one keep the compiler from inlining the whole chain"
+    ),
+    "roll-into-loop": Rewrite(
+        roll_into_loop.rewrite, "a Loop replaces the unrolled steps", "Steps of a Loop are not fused with each other."
+    ),
+    "concat-as-tree": Rewrite(concat_as_tree.rewrite, "a tree of narrow Concats replaces a wide one"),
+}

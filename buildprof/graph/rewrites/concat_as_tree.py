@@ -1,0 +1,25 @@
+"""A very wide Concat as a tree of narrow ones, with fences so that the compiler does not flatten it again."""
+
+from __future__ import annotations
+
+import math
+
+from .fences import fence
+from .region import Edit, Region, attributes_of
+
+_WIDE = 64  # inputs
+
+
+def rewrite(region: Region) -> Edit:
+    edit = Edit(region)
+    for concat in region.nodes:
+        tensor = region.tensor(concat.output[0])
+        if concat.op_type == "Concat" and len(concat.input) >= _WIDE and tensor:
+            width, axis = math.isqrt(len(concat.input)), attributes_of(concat)["axis"]
+            groups = [
+                fence(edit, edit.add("Concat", *concat.input[start : start + width], axis=axis), tensor)
+                for start in range(0, len(concat.input), width)
+            ]
+            edit.remove(concat)
+            edit.add("Concat", *groups, output=concat.output[0], axis=axis)
+    return edit

@@ -1,0 +1,146 @@
+"""An unrolled recurrence as a Loop, whose body the builder compiles once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from ..blocks import find_repeats
+from ..walk import subgraphs
+from .region import Edit, Region, attributes_of
+
+_FEWEST_STEPS = 8
+_Slot = tuple[int, int]  # a node of the step, and one of its outputs
+
+
+class _NotALoop(Exception):
+    pass
+
+
+def rewrite(region: Region) -> Edit:
+    kinds = [(node.op_type, tuple(it.SerializeToString() for it in node.attribute)) for node in region.nodes]
+    for repeat in sorted(find_repeats(kinds), key=lambda it: it.start - it.stop):
+        # A region's first or last step may be only a look-alike.
+        for first, last in ((0, 0), (1, 0), (0, 1), (1, 1)):
+            starts = range(repeat.start, repeat.stop - repeat.period + 1, repeat.period)[first : repeat.count - last]
+            try:
+                return _Roller(region, [region.nodes[at : at + repeat.period] for at in starts]).edit()
+            except _NotALoop:
+                continue
+    return Edit(region)
+
+
+class _Roller:
+    def __init__(self, region: Region, steps: Sequence[Sequence[NodeProto]]) -> None:
+        if len(steps) < _FEWEST_STEPS or any(map(subgraphs, steps[0])):
+            raise _NotALoop
+        self._region, self._steps, self._edit = region, steps, Edit(region)
+        self._places = {
+            name: (step, (index, output))
+            for step, nodes in enumerate(steps)
+            for index, node in enumerate(nodes)
+            for output, name in enumerate(node.output)
+        }
+        self._step_number = self._edit.fresh_name()
+        self._results = {slot: self._edit.fresh_name() for step, slot in self._places.values() if step == 0}
+        self._carried: dict[tuple[_Slot, str], str] = {}  # with its starting value -> its name in the body
+        self._body: list[NodeProto] = []
+
+    def edit(self) -> Edit:
+        edit = self._edit
+        for index, first in enumerate(self._steps[0]):
+            nodes = [step[index] for step in self._steps]
+            if len({(len(node.input), len(node.output)) for node in nodes}) > 1:
+                raise _NotALoop
+            inputs = [self._operand(names) for names in zip(*(node.input for node in nodes), strict=True)]
+            outputs = [self._results[index, output] for output in range(len(first.output))]
+            self._body.append(helper.make_node(first.op_type, inputs, outputs, edit.fresh_name(), domain=first.domain))
+            self._body[-1].attribute.extend(first.attribute)
+            edit.remove(*nodes)
+        if not self._carried:
+            raise _NotALoop
+        self._add_loop()
+        return edit
+
+    def _operand(self, names: Sequence[str]) -> str:
+        """What one operand, given as it is at every step, becomes in the body."""
+        places = [self._places.get(name) if name else None for name in names]
+        if len(set(names)) == 1 and not places[0]:
+            return names[0]
+        slot = places[1][1] if places[1] else (-1, -1)
+        if places == [(step, slot) for step in range(len(names))]:
+            return self._results[slot]
+        if places == [None, *((step, slot) for step in range(len(names) - 1))]:
+            if len({self._region.tensor(name) for name in names}) > 1:  # a Loop's state keeps one shape
+                raise _NotALoop
+            return self._carried.setdefault((slot, names[0]), self._edit.fresh_name())
+        values = [array for name in names if (array := self._region.constant(name)) is not None]
+        if len(values) < len(names) or len({array.shape for array in values}) > 1:
+            raise _NotALoop
+        if all(np.array_equal(array, values[0]) for array in values):
+            return names[0]
+        table, row = self._edit.constant(np.stack(values), values[0].dtype), self._edit.fresh_name()
+        self._body.append(helper.make_node("Gather", [table, self._step_number], [row], self._edit.fresh_name()))
+        return row
+
+    def _add_loop(self) -> None:
+        edit, region, last = self._edit, self._region, len(self._steps) - 1
+        needed = [
+            name
+            for name in self._places
+            if name in region.flow.outputs or any(node.name not in edit.removed for node in region.readers[name])
+        ]
+        finals = {slot: edit.fresh_name() for slot, _ in self._carried}
+        read_at_the_end = {name for name in needed if self._places[name][0] == last and self._places[name][1] in finals}
+        scans = {self._places[name][1]: edit.fresh_name() for name in needed if name not in read_at_the_end}
+
+        going = edit.fresh_name()
+        inputs = [helper.make_tensor_value_info(self._step_number, TensorProto.INT64, [])]
+        inputs.append(helper.make_tensor_value_info(going, TensorProto.BOOL, []))
+        inputs += [
+            helper.make_tensor_value_info(name, self._type(slot), None) for (slot, _), name in self._carried.items()
+        ]
+        given: list[tuple[str, int]] = [(going, TensorProto.BOOL)]
+        given += [(self._results[slot], self._type(slot)) for slot in (*(slot for slot, _ in self._carried), *scans)]
+        outputs = []
+        for name, elem_type in given:
+            self._body.append(helper.make_node("Identity", [name], [edit.fresh_name()], edit.fresh_name()))
+            outputs.append(helper.make_tensor_value_info(self._body[-1].output[0], elem_type, None))
+
+        unclaimed = dict(finals)  # one result may be carried twice, from different starting values
+        results = [unclaimed.pop(slot, "") or edit.fresh_name() for slot, _ in self._carried]
+        operands = [edit.constant(last + 1), edit.constant(True, bool), *(start for _, start in self._carried)]
+        body = helper.make_graph(self._body, edit.fresh_name(), inputs, outputs)
+        edit.added.append(helper.make_node("Loop", operands, [*results, *scans.values()], edit.fresh_name(), body=body))
+        for name in needed:
+            step, slot = self._places[name]
+            if name in read_at_the_end:
+                edit.add("Identity", finals[slot], output=name)
+            else:
+                edit.add("Gather", scans[slot], edit.constant(step), output=name)
+        for slot, scan in scans.items():
+            self._restack(slot, scan)
+
+    def _type(self, slot: _Slot) -> int:
+        tensors = {self._region.tensor(step[slot[0]].output[slot[1]]) for step in self._steps}
+        if len(tensors) > 1 or (tensor := tensors.pop()) is None:
+            raise _NotALoop
+        return tensor.elem_type
+
+    def _restack(self, slot: _Slot, scan: str) -> None:
+        """A Concat of every step's result is the Loop's own stack of them, with its first axis moved."""
+        names = [step[slot[0]].output[slot[1]] for step in self._steps]
+        dims = self._region.dims(names[0]) or []
+        for concat in self._region.readers[names[0]]:
+            if concat.op_type != "Concat" or concat.name in self._edit.removed:
+                continue
+            inputs, axis = list(concat.input), attributes_of(concat)["axis"] % len(dims)
+            start = inputs.index(names[0])
+            if inputs[start : start + len(names)] == names and dims[axis] == 1:
+                order = [*range(1, axis + 1), 0, *range(axis + 1, len(dims))]
+                stacked = self._edit.add("Transpose", self._edit.along("Squeeze", scan, [axis + 1]), perm=order)
+                inputs[start : start + len(names)] = [stacked]
+                self._edit.remove(concat)
+                self._edit.add("Concat", *inputs, output=concat.output[0], axis=axis)

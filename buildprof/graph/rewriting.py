@@ -1,0 +1,47 @@
+"""Applying a rewrite to a model, once the rewritten region has been checked by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from buildprof.records.recipe import AppliedRewrite
+
+from .pieces import Part
+from .rewrites.catalogue import REWRITES
+from .rewrites.region import Edit, Region
+from .structure import LEAD_IN
+from .variant import Piece, Variant
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    variant: Variant  # the whole model, with the edit made
+    _source: Variant
+    _edit: Edit
+    _positions: frozenset[int]
+
+    def _edited(self, part: Part) -> Piece:
+        return self._source.written(Part(self._edit.applied_to(part.model), part.profiles))
+
+    def probe(self) -> Piece:
+        """The rewritten region with the nodes that lead into it, to be timed."""
+        first = min(self._positions)
+        return self._edited(self._source.part(self._positions.union(range(max(0, first - LEAD_IN), first))))
+
+    def verify(self) -> None:
+        """Later layers can hide a wrong region, so the model's own outputs would be a weak check."""
+        before = self._source.part(self._positions)
+        self._source.verify([self._edited(before)], against=self._source.written(before))
+
+
+def rewritten(variant: Variant, name: str, nodes: Collection[str]) -> Rewritten | None:
+    """`variant` with the user's `nodes` rewritten, or None if that rewrite does not apply to them."""
+    flow, positions = variant.flow, variant.positions_of(nodes)
+    edit = REWRITES[name].apply(Region(flow, variant.table, positions))
+    if not edit.removed:
+        return None
+    touched = frozenset(flow.position[node.output[0]] for node in (edit.removed | edit.bypassed).values())
+    rewrites = (*variant.rewrites, AppliedRewrite(name, tuple(nodes)))
+    whole = Variant(edit.applied_to(variant.model), variant.profiles, variant.workshop, variant.simplifiers, rewrites)
+    return Rewritten(whole, variant, edit, touched.union(positions))

@@ -1,0 +1,93 @@
+"""A model's working nodes in an order that keeps each branch together, and what makes two of them alike."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from onnx import AttributeProto, NodeProto
+
+from .dataflow import Dataflow
+from .model import tensor_bytes
+from .tensors import TensorTable
+from .walk import all_nodes, subgraphs, writes
+
+LEAD_IN = 6  # nodes before a chain that are built with it
+_WEIGHT_BYTES_LIKE_A_NODE = 512 << 10  # copying this much costs the builder about what an ordinary node does
+_LARGEST_SETTING = 16  # a float constant with more elements than this is a weight
+
+
+class Structure:
+    """Everything is indexed by position in `flow.working`."""
+
+    def __init__(self, flow: Dataflow, table: TensorTable) -> None:
+        self.flow, self._table = flow, table
+        self._sources = [[flow.position[name] for name in names if name in flow.position] for names in flow.reads]
+        self.order = self._branch_by_branch()
+        self.kinds = [hash(self._kind(node)) for node in flow.working]
+        weights = flow.model.weights
+        self._sizes = [
+            1
+            + sum(1 for body in subgraphs(node) for _ in all_nodes(body))
+            + sum(tensor_bytes(weights[name]) for name in names if name in weights) / _WEIGHT_BYTES_LIKE_A_NODE
+            for node, names in zip(flow.working, flow.reads, strict=True)
+        ]
+
+    def _branch_by_branch(self) -> list[int]:
+        """Depth first from the outputs, the longest way first, so that branches interleaved in the file come apart."""
+        depth: list[int] = []
+        for sources in self._sources:
+            depth.append(1 + max((depth[source] for source in sources), default=0))
+        order, seen = [], set()
+        stack = [(at, False) for at in sorted(range(len(depth)), key=lambda at: (depth[at], -at))]
+        while stack:
+            at, sources_done = stack.pop()
+            if sources_done:
+                order.append(at)
+            elif at not in seen:
+                seen.add(at)
+                stack.append((at, True))
+                stack.extend((it, False) for it in sorted(self._sources[at], key=lambda it: (depth[it], -it)))
+        return order
+
+    def _kind(self, node: NodeProto) -> Hashable:
+        bodies = tuple(inner.op_type for body in subgraphs(node) for inner in all_nodes(body))
+        settings = tuple(it.SerializeToString() for it in node.attribute if it.type != AttributeProto.GRAPH)
+        return node.op_type, settings, bodies, tuple(name in self.flow.data for name in node.input)
+
+    def size(self, positions: Sequence[int]) -> float:
+        """In ordinary nodes, counting those inside If and Loop, and large weights."""
+        return sum(self._sizes[at] for at in positions)
+
+    def fingerprint(self, positions: Sequence[int], *, wired: bool = True) -> int:
+        """Equal for parts with the same ops, settings, shapes and wiring, which cost the same to build."""
+        index = {at: number for number, at in enumerate(positions)} if wired else {}
+        tensors = self._table.tensors
+        return hash(
+            tuple(
+                (
+                    self.kinds[at],
+                    tuple(index.get(source) for source in self._sources[at]),
+                    tuple(tensors.get(name) for name in (*self.flow.reads[at], *writes(self.flow.working[at]))),
+                )
+                for at in positions
+            )
+        )
+
+    def is_next_step(self, earlier: Sequence[int], later: Sequence[int]) -> bool:
+        """Whether `later` carries on from `earlier` with the same weights, as the steps of an unrolled loop do."""
+        carries = any(source in earlier for at in later for source in self._sources[at])
+        return carries and self._weights(earlier) == self._weights(later)
+
+    def _weights(self, positions: Sequence[int]) -> set[str]:
+        found, pending = set(), [name for at in positions for name in self.flow.reads[at]]
+        seen = set(pending)
+        while pending:
+            name = pending.pop()
+            tensor = self.flow.model.constants.get(name)
+            if tensor is not None:
+                if "FLOAT" in tensor.DataType.Name(tensor.data_type) and tensor_bytes(tensor) > 4 * _LARGEST_SETTING:
+                    found.add(name)
+            elif name in self.flow.floating:
+                pending.extend(set(self.flow.floating[name].input) - seen)
+                seen.update(self.flow.floating[name].input)
+        return found

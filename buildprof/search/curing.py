@@ -1,0 +1,60 @@
+"""Trying exact rewrites on located culprits. One is kept only if it is right, and a probe shows it faster."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from buildprof.graph.rewrites.catalogue import REWRITES
+from buildprof.graph.rewriting import rewritten
+from buildprof.graph.variant import CannotSplit, Variant
+
+from .locating.locator import Culprit
+from .locating.probes import Bench, OutOfTime
+
+_LEAST_SPEED_UP = 2
+
+
+@dataclass(frozen=True)
+class Cure:
+    variant: Variant
+    cured: int  # culprits
+
+
+def cure(bench: Bench, culprits: Sequence[Culprit], variants: Sequence[Variant]) -> Variant | None:
+    """The first of `variants` in which most culprits could be rewritten.
+
+    Folding shows a rewrite its constants, but merging common subexpressions can break up a loop's steps,
+    so the simplified and the original model each get their chance.
+    """
+    best = Cure(variants[0], 0)
+    try:
+        for variant in variants:
+            current = Cure(variant, 0)
+            for culprit in culprits:
+                if faster := _faster(bench, culprit, current.variant):
+                    current = Cure(faster, current.cured + 1)
+                    best = max(best, current, key=lambda it: it.cured)
+            if best.cured == len(culprits):
+                break
+    except OutOfTime:
+        pass
+    return best.variant if best.cured else None
+
+
+def _faster(bench: Bench, culprit: Culprit, variant: Variant) -> Variant | None:
+    context = bench.context
+    for name in REWRITES:
+        try:
+            attempt = rewritten(variant, name, culprit.nodes)
+            if attempt is None:
+                continue
+            # What is still slower than the budget is no use, however slow the culprit was.
+            limit = min(culprit.seconds / _LEAST_SPEED_UP, context.budget)
+            if bench.run(f"probe: rewritten with {name}", attempt.probe(), limit).built:
+                attempt.verify()
+                return attempt.variant
+            context.report("rewrite_no_faster", f"The rewrite '{name}' did not build faster, and was left.", "note")
+        except CannotSplit as reason:
+            context.report("rewrite_set_aside", f"The rewrite '{name}' was set aside: {reason}.", "note")
+    return None

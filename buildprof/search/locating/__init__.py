@@ -1,0 +1,1 @@
+"""Finding, with probe builds, the nodes behind a silent gap or a failure that names none."""

@@ -1,0 +1,248 @@
+"""From the costs of a model's parts to the culprits, or to the finding that there are none."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from buildprof.graph.bodies import unwrapped_bodies
+from buildprof.graph.variant import CannotSplit, Variant
+from buildprof.records.findings import Basis
+
+from .growth import Growth
+from .narrowing import first_true, guilty_in
+from .probes import OUT_OF_PROPORTION, OutOfTime, Prober, in_parallel
+from .segments import BLOCK, Segment
+from .survey import SHARE_OF_BUDGET_THAT_MATTERS, TILE, Cost, Survey
+
+_BLATANT = 15  # times the healthy rate: enough to convict even a part that is most of the model
+_STEEP = 1.7  # healthy layers grow as n^1.5 at worst
+_STEPS_OF_A_LOOP = 16
+_PARTS_OF_A_BLOCK = 4
+
+
+@dataclass
+class Culprit:
+    variant: Variant  # the model, or a body inside it
+    positions: list[int]  # narrowed in place, so that it is the best answer so far
+    seconds: float
+    basis: Basis
+    growth: Growth | None = None
+    unit: int = 1  # nodes in one step of `growth`
+    unrolled_steps: int = 0
+    inside: str | None = None  # the If or Loop whose body holds it
+    lead_in: tuple[int, ...] = ()  # nodes without which it may not be slow
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self.variant.model.user_names(self.variant.flow.working[at].name for at in sorted(self.positions))
+
+
+@dataclass
+class Located:
+    variant: Variant
+    fixed: float = 0.0
+    culprits: list[Culprit] = field(default_factory=list)
+    healthy: list[Cost] = field(default_factory=list)
+    block_parts: list[Cost] = field(default_factory=list)  # of one block of the costliest healthy run
+    finished: bool = False
+    conclusive: bool = True
+
+    @property
+    def seconds(self) -> float:
+        return self.fixed + sum(it.seconds for it in self.culprits) + sum(it.seconds for it in self.healthy)
+
+
+class Locator:
+    def __init__(self, prober: Prober, whole_seconds: float) -> None:
+        """`whole_seconds` is what the whole build took, or was stopped at."""
+        self._prober, self._structure, self._whole_seconds = prober, prober.structure, whole_seconds
+        self._survey = Survey(prober, whole_seconds)
+        self._matters = max(2 * prober.calibration.unit, SHARE_OF_BUDGET_THAT_MATTERS * whole_seconds)
+        self._found = Located(prober.variant, prober.calibration.fixed)
+
+    def run(self) -> Located:
+        found = self._found
+        try:
+            self._survey.run()
+            suspects = self._suspects()
+            if not suspects:
+                in_parallel(self._survey.look_closer, list(self._survey.costs), 1)
+                suspects = self._suspects()
+            in_parallel(lambda it: self._narrow(*it), self._accuse(suspects), self._prober.jobs)
+            if not found.culprits:
+                self._look_inside_a_block()
+            if not found.culprits and found.seconds < self._whole_seconds / 2:
+                self._look_across_segments()
+            found.finished = True
+        except OutOfTime:
+            if not found.culprits:
+                self._accuse([cost for cost in self._survey.costs if self._is_suspect(cost)])
+        found.culprits.sort(key=lambda culprit: -culprit.seconds)
+        found.conclusive = self._prober.inconclusive <= len(self._survey.costs) // 4
+        return found
+
+    def _rate(self, cost: Cost) -> float:
+        return cost.seconds / self._structure.size(cost.positions)
+
+    def _suspects(self) -> list[Cost]:
+        survey, reference = self._survey, self._prober.calibration.rate
+        ordinary = [cost for cost in survey.costs if not self._is_suspect(cost)]
+        rates = [rate for cost in ordinary for rate in [self._rate(cost)] * len(cost.positions)]
+        self._prober.rate = max(reference, statistics.median(rates or [0]))
+        # A lower bound has to be high enough to convict, by the model's own rate too.
+        for cost in [it for it in survey.costs if it.basis == "lower_bound"]:
+            limit = max(self._matters, self._prober.threshold(cost.positions))
+            if cost.seconds < limit and (weighed := survey.weigh(cost.positions, limit)):
+                survey.costs[survey.costs.index(cost)] = weighed
+        suspects = [cost for cost in survey.costs if self._is_suspect(cost)]
+        return suspects if sum(cost.seconds for cost in suspects) >= self._matters else []
+
+    def _is_suspect(self, cost: Cost) -> bool:
+        if cost.seconds < 2 * self._prober.calibration.unit:
+            return False
+        excess = self._rate(cost) / self._prober.rate
+        if excess >= _BLATANT or cost.growth.exponential:
+            return True
+        if self._unrolled_steps(cost) and cost.seconds >= sum(it.seconds for it in self._survey.costs) / 2:
+            return True
+        # What is most of the model cannot be out of proportion to it merely for being dear.
+        share = len(cost.positions) / len(self._structure.order)
+        return excess >= OUT_OF_PROPORTION and (share <= 0.5 or (share <= 0.9 and cost.growth.power >= _STEEP))
+
+    def _unrolled_steps(self, cost: Cost) -> int:
+        run = cost.segments[0]
+        is_loop = cost.period and run.count >= _STEPS_OF_A_LOOP and self._survey.is_uniform(run)
+        return run.count if is_loop and self._structure.is_next_step(run.steps(1, 2), run.steps(2, 3)) else 0
+
+    def _accuse(self, suspects: list[Cost]) -> list[tuple[Cost, Culprit]]:
+        self._found.healthy = [cost for cost in self._survey.costs if cost not in suspects]
+        accused = [
+            (
+                it,
+                Culprit(
+                    self._prober.variant,
+                    list(it.positions),
+                    it.seconds,
+                    it.basis,
+                    it.growth,
+                    it.unit,
+                    self._unrolled_steps(it),
+                    lead_in=it.lead_in,
+                ),
+            )
+            for it in suspects
+        ]
+        self._found.culprits = [culprit for _, culprit in accused]
+        return accused
+
+    def _narrow(self, cost: Cost, culprit: Culprit) -> None:
+        run = max(cost.segments, key=lambda segment: len(segment.positions))
+        if cost.period >= BLOCK and self._prober.is_slow(run.steps(0, 1)[: cost.period]):
+            self._blame_in_every_block(cost, run.steps(0, 1)[: cost.period], culprit)
+        elif cost.period and not self._survey.is_uniform(run):
+            self._drop_healthy_tail(run, cost, culprit)
+        elif not cost.period and (cost.unit > 1 or len(run.positions) == 1):
+            self._narrow_to(run.positions, culprit.positions)
+            culprit.growth = None
+        elif not cost.period and self._prober.is_slow(head := run.steps(0, cost.growth.points[-1].count)):
+            self._narrow_long_stretch(run, head, culprit)
+        if len(culprit.positions) == 1:
+            self._enter_bodies(culprit)
+
+    def _narrow_to(self, nodes: Sequence[int], found: list[int]) -> None:
+        guilty_in(nodes, self._prober.is_slow, self._prober.jobs, self._structure.kinds, found)
+
+    def _narrow_long_stretch(self, run: Segment, head: Sequence[int], culprit: Culprit) -> None:
+        """If only the start of an irregular stretch is slow, the growth seen there was no law."""
+        if not self._prober.is_slow(run.positions[-len(head) :]):
+            self._narrow_to(
+                run.positions[: 2 * len(head)] if self._prober.is_slow(run.positions[: 2 * len(head)]) else head,
+                culprit.positions,
+            )
+            weighed = self._survey.weigh(culprit.positions, self._survey.longest)
+            culprit.growth = None
+            if weighed:
+                culprit.seconds, culprit.basis = weighed.seconds, weighed.basis
+
+    def _drop_healthy_tail(self, run: Segment, cost: Cost, culprit: Culprit) -> None:
+        """Steps that differ in their shapes may stop being slow further on."""
+        slow = [it.count for it in cost.growth.points if it.seconds >= self._prober.threshold(run.steps(0, it.count))]
+        if not slow or self._prober.is_slow(run.steps(run.count - slow[0], run.count)):
+            return
+        starts = run.count - slow[0]
+        healthy = first_true(lambda at: not self._prober.is_slow(run.steps(at, at + slow[0])), starts, 1, lambda at: 1)
+        culprit.positions[:] = run.steps(0, healthy - 1 + slow[0])
+        culprit.seconds = cost.growth.seconds(healthy - 1 + slow[0])
+
+    def _blame_in_every_block(self, cost: Cost, nodes: Sequence[int], culprit: Culprit) -> None:
+        guilty: list[int] = []
+        self._narrow_to(nodes, guilty)
+        pattern = [self._structure.kinds[at] for at in guilty]
+        kinds = [self._structure.kinds[at] for at in cost.positions]
+        starts = [at for at in range(len(kinds)) if kinds[at : at + len(pattern)] == pattern]
+        culprit.positions[:] = {
+            *guilty,
+            *(at for start in starts for at in cost.positions[start : start + len(pattern)]),
+        }
+        culprit.growth, culprit.unrolled_steps = None, 0
+
+    def _look_inside_a_block(self) -> None:
+        blocks = [cost for cost in self._found.healthy if cost.period >= BLOCK]
+        if not blocks:
+            return
+        cost = max(blocks, key=lambda it: it.seconds)
+        run = max(cost.segments, key=lambda segment: len(segment.positions))
+        starts = set(self._prober.variant.planner.block_starts)
+        first = next((at for at in range(run.period) if run.positions[at] in starts), 0)
+        block = run.positions[first : first + run.period]
+        size = -(-len(block) // _PARTS_OF_A_BLOCK)
+        parts = [block[at : at + size] for at in range(0, len(block), size)]
+        weighed = in_parallel(lambda it: self._survey.weigh(it, self._survey.limit(it)), parts, self._prober.jobs)
+        self._found.block_parts = costs = sorted(filter(None, weighed), key=lambda it: -it.seconds)
+        if len(costs) < 2 or (seconds := costs[0].seconds * cost.count) < self._matters:
+            return
+        # Here the block's other parts are the standard.
+        self._prober.rate = max(self._prober.calibration.rate, statistics.median(map(self._rate, costs[1:])))
+        if costs[0].seconds > sum(it.seconds for it in costs[1:]) and self._prober.is_slow(costs[0].positions):
+            culprit = Culprit(self._prober.variant, list(cost.positions), seconds, "estimated")
+            self._found.healthy.remove(cost)
+            self._found.culprits.append(culprit)
+            self._blame_in_every_block(cost, costs[0].positions, culprit)
+
+    def _look_across_segments(self) -> None:
+        """The parts do not add up to the whole, so the cause may lie in how they meet."""
+        order, size = self._structure.order, TILE // 2
+        runs = [set(segment.positions) for segment in self._survey.segments if segment.period]
+        while size < len(order) and self._prober.threshold(order[:size]) <= self._whole_seconds:
+            every = (order[at : at + size] for at in range(0, len(order) - size // 2, size // 2))
+            windows = [it for it in every if not any({it[0], it[-1]} <= run for run in runs)]
+            verdicts = in_parallel(self._prober.is_slow, windows, self._prober.jobs)
+            if slow := list(dict.fromkeys(at for it, bad in zip(windows, verdicts, strict=True) if bad for at in it)):
+                weighed = self._survey.weigh(slow, max(self._matters, self._prober.threshold(slow)))
+                if weighed and weighed.seconds >= self._matters:
+                    self._found.culprits.append(Culprit(self._prober.variant, slow, weighed.seconds, weighed.basis))
+                    self._narrow_to(list(slow), slow)
+                    # A chain that is slow where it meets its neighbour would be so wherever it was shortened to.
+                    for chain in (it for it in self._survey.segments if 0 < it.period < BLOCK):
+                        if len(set(chain.positions).intersection(slow)) >= 3 * chain.period:
+                            slow[:] = sorted({*slow, *chain.positions})
+                    return
+            size *= 3
+
+    def _enter_bodies(self, culprit: Culprit) -> None:
+        variant, outer = culprit.variant, self._prober
+        node = variant.flow.working[culprit.positions[0]]
+        inner: list[Culprit] = []
+        for part in unwrapped_bodies(variant.part(culprit.positions), node):
+            with contextlib.suppress(CannotSplit):
+                body = Variant(part.model, part.profiles, variant.workshop, ())
+                prober = Prober(outer.bench, body, outer.calibration, compiled=outer.compiled)
+                inner += Locator(prober, self._whole_seconds).run().culprits
+        if inner:
+            for each in inner:
+                each.inside = each.inside or variant.name_at(culprit.positions[0])
+            self._found.culprits.remove(culprit)
+            self._found.culprits.extend(inner)

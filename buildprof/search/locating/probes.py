@@ -1,0 +1,177 @@
+"""Building parts of a model under short limits, and judging their times against this machine's healthy rate."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from buildprof.examples.catalogue import plain_transformer, single_product
+from buildprof.graph.loading import load_model
+from buildprof.graph.profiles import complete_profiles
+from buildprof.graph.variant import Piece, Variant
+from buildprof.records.files import write_bytes
+from buildprof.records.settings import Settings
+from buildprof.records.timeline import TACTIC_WORK
+from buildprof.records.trials import Trial, TrialResult
+from buildprof.records.units import counted
+
+from ..context import Context
+
+T = TypeVar("T")
+R = TypeVar("R")
+OUT_OF_PROPORTION = 3.5  # times the healthy rate
+_CLOSE_CALL = 1.25  # a time this near a threshold is measured again
+_NEIGHBOURS = 60  # nodes on each side, enough to hold a transformer layer
+
+
+class OutOfTime(Exception):
+    """Locating has used its share of the deadline, or the run is being stopped."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # beyond the fixed cost of any build
+    at_least: bool
+
+
+@dataclass(frozen=True)
+class Calibration:
+    fixed: float  # seconds for any build
+    rate: float  # seconds for a node of a healthy transformer
+    unit: float  # seconds for two of its layers, the scale of every limit
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T], jobs: int) -> list[R]:
+    """Lines of inquiry side by side. The gate, not this, limits how many builds run."""
+    pool = ThreadPoolExecutor(2 * jobs, "probe")
+    try:
+        futures = [pool.submit(function, item) for item in items]
+        while wait(futures, 0.2).not_done:  # in short waits, for Ctrl-C on Windows
+            pass
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Bench:
+    """Runs probes until a given moment."""
+
+    def __init__(self, context: Context, settings: Settings, until: float) -> None:
+        self.context, self.until = context, until
+        self._settings = replace(settings, timing_cache=None)  # a cache would make a second probe look quicker
+
+    def run(self, label: str, piece: Piece, limit: float, *, repeat: bool = False) -> TrialResult:
+        left = self.until - self.context.clock()
+        if left <= 0:
+            raise OutOfTime
+        trial = self.context.gate.start(Trial(label, piece.subject, self._settings, limit, "probe", repeat))
+        self.context.gate.wait([trial], left)
+        self.context.gate.stop(trial)
+        result = self.context.result_of(trial)
+        if result.status == "stopped" or (result.status == "timeout" and result.seconds < limit):
+            raise OutOfTime
+        return result
+
+    def calibrate(self, beside: Variant) -> Calibration:
+        variants = []
+        for name, proto in (("one node", single_product()), ("two healthy layers", plain_transformer(2))):
+            path = beside.workshop.folder / f"{name}.onnx"
+            write_bytes(path, proto.SerializeToString())
+            model = load_model(path)
+            variants.append((name, Variant(model, complete_profiles(model, [])[0], beside.workshop)))
+        bench = Bench(self.context, replace(self._settings, calibration_cache=None, int8=False), self.until)
+        limit = self.until - self.context.clock()
+        tiny, layers = in_parallel(lambda it: bench.run(f"calibration: {it[0]}", it[1].whole(), limit), variants, 1)
+        unit = max(opaque_seconds(layers), 0.01)
+        fixed = min(opaque_seconds(tiny), unit / 2)
+        return Calibration(fixed, (unit - fixed) / len(variants[1][1].flow), unit)
+
+
+def opaque_seconds(result: TrialResult) -> float:
+    """A part's edges bring reformats and loose layers to time, which the whole model does not have."""
+    return result.seconds - sum(result.timeline.work.get(work, 0.0) for work in TACTIC_WORK)
+
+
+class Prober:
+    def __init__(self, bench: Bench, variant: Variant, calibration: Calibration, *, compiled: bool) -> None:
+        self.bench, self.variant, self.calibration = bench, variant, calibration
+        self.structure, self.jobs = variant.structure, bench.context.gate.jobs
+        self.rate = calibration.rate  # raised to the model's own, once that is known
+        self.inconclusive = 0
+        self.compiled = compiled  # the whole model's time went into a ForeignNode
+        self._needs_company = False
+        self._timings: dict[int, Timing | None] = {}
+        self._turns: dict[int, threading.Lock] = defaultdict(threading.Lock)
+
+    def healthy(self, positions: Sequence[int]) -> float:
+        return self.rate * self.structure.size(positions)
+
+    def threshold(self, positions: Sequence[int]) -> float:
+        return OUT_OF_PROPORTION * self.healthy(positions) + self.calibration.unit
+
+    def is_slow(self, positions: Sequence[int]) -> bool:
+        threshold = self.threshold(positions)
+        timing = self.measure(positions, threshold * _CLOSE_CALL) if positions else None
+        if timing and not timing.at_least and threshold / _CLOSE_CALL < timing.seconds < threshold * _CLOSE_CALL:
+            again = self._build(positions, threshold * _CLOSE_CALL, repeat=True)
+            # Noise only ever adds time.
+            timing = self._timings[self.structure.fingerprint(positions)] = min(timing, again or timing, key=_seconds)
+        return timing is not None and timing.seconds >= threshold
+
+    def measure(self, positions: Sequence[int], limit: float) -> Timing | None:
+        """None if the probe proves nothing. Of parts that are alike, only one is built."""
+        key = self.structure.fingerprint(positions)
+        with self._turns[key]:
+            known = self._timings.get(key, Timing(0, at_least=True))
+            if known and known.at_least and known.seconds < limit:
+                known = self._timings[key] = self._build(positions, limit)
+                self.inconclusive += known is None
+            return known
+
+    def result_of(self, positions: Sequence[int], limit: float, *, repeat: bool = False) -> TrialResult:
+        piece = self.variant.written(self.variant.part(positions))
+        label = f"probe: {counted(len(positions), 'node')} from {self.variant.name_at(positions[0])}"
+        try:
+            return self.bench.run(label, piece, limit, repeat=repeat)
+        finally:
+            self.variant.discard(piece)
+
+    def _build(self, positions: Sequence[int], limit: float, *, repeat: bool = False) -> Timing | None:
+        company = self._company(positions) if self._needs_company else []
+        fixed = self.calibration.fixed + self.healthy(company)
+        result = self.result_of([*positions, *company], limit + fixed + 0.001, repeat=repeat)
+        if result.status not in ("built", "timeout", "out_of_memory"):
+            return None
+        if self.compiled and self._took_another_path(result):
+            if company or not self._company(positions):
+                return None
+            # Classic TensorRT hands its compiler only graphs that look like a transformer's.
+            self._needs_company = True
+            return self._build(positions, limit)
+        if result.built:
+            return Timing(max(0.0, opaque_seconds(result) - fixed), at_least=False)
+        return Timing(limit, at_least=True)
+
+    @staticmethod
+    def _took_another_path(result: TrialResult) -> bool:
+        timeline = result.timeline
+        if result.built:
+            return not any(layer.work == "compiler" for layer in timeline.layers)
+        return timeline.share(*TACTIC_WORK) > 0.5
+
+    def _company(self, positions: Sequence[int]) -> list[int]:
+        order = self.structure.order
+        start = order.index(positions[0])
+        before = order[max(0, start - _NEIGHBOURS) : start]
+        after = order[order.index(positions[-1]) + 1 :][:_NEIGHBOURS]
+        return [at for at in (before or after) if at not in positions]
+
+
+def _seconds(timing: Timing) -> float:
+    return timing.seconds

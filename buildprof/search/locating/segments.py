@@ -1,0 +1,49 @@
+"""A model as runs of repeated steps, and the irregular stretches between them."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from buildprof.graph.blocks import find_repeats
+from buildprof.graph.structure import Structure
+
+BLOCK = 12  # nodes: a step this long has an inside worth looking at, and a match this long is no accident
+
+
+@dataclass(frozen=True)
+class Segment:
+    positions: tuple[int, ...]
+    period: int = 0  # 0: irregular
+
+    @property
+    def count(self) -> int:
+        return len(self.positions) // (self.period or 1)
+
+    def steps(self, start: int, stop: int) -> tuple[int, ...]:
+        """The last step takes the few nodes that are left over with it."""
+        size = self.period or 1
+        return self.positions[start * size : None if stop >= self.count else stop * size]
+
+
+def segments_of(structure: Structure) -> list[Segment]:
+    order = structure.order
+    kinds = [structure.kinds[at] for at in order]
+    repeats = [it for it in find_repeats(kinds) if it.stop - it.start >= BLOCK and (it.count > 2 or it.period >= BLOCK)]
+    # A lone copy of a block that repeats elsewhere is set apart from whatever odd nodes stand next to it.
+    known = {
+        tuple(kinds[at : at + BLOCK])
+        for it in repeats
+        if it.period >= BLOCK
+        for at in range(it.start, it.start + it.period)
+    }
+    segments, start = [], 0
+    for begin, end, period in [*((it.start, it.stop, it.period) for it in repeats), (len(order), len(order), 0)]:
+        matches = [at for at in range(start, begin - BLOCK + 1) if tuple(kinds[at : at + BLOCK]) in known]
+        familiar = {at + offset for at in matches for offset in range(BLOCK)}
+        for _, run in itertools.groupby(range(start, begin), familiar.__contains__):
+            segments.append(Segment(tuple(order[at] for at in run)))
+        if period:
+            segments.append(Segment(tuple(order[begin:end]), period))
+        start = end
+    return segments

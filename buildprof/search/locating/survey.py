@@ -1,0 +1,166 @@
+"""What each part of a model costs to build. Alike parts are probed once, and long runs are extrapolated."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from buildprof.graph.structure import LEAD_IN
+from buildprof.records.findings import Basis
+
+from .growth import Growth, Point
+from .probes import Prober, in_parallel
+from .segments import BLOCK, Segment, segments_of
+
+TILE = 96  # nodes in one probe of an irregular stretch
+_FIRST_PROBE = 6  # nodes
+_SHORT_LIMIT_UNITS = 5
+_SHORT_LIMIT_OVER_HEALTHY = 15
+SHARE_OF_BUDGET_THAT_MATTERS = 0.3
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of some alike segments together."""
+
+    segments: tuple[Segment, ...]
+    growth: Growth
+    unit: int  # nodes in one of the things that `growth` counts
+    lead_in: tuple[int, ...] = ()
+
+    @cached_property
+    def positions(self) -> list[int]:
+        return [at for segment in self.segments for at in segment.positions]
+
+    @property
+    def period(self) -> int:
+        return self.segments[0].period
+
+    @property
+    def count(self) -> int:
+        return sum(map(self._count_in, self.segments))
+
+    def _count_in(self, segment: Segment) -> int:
+        return max(1, int(len(segment.positions) / self.unit + 0.5))
+
+    @property
+    def basis(self) -> Basis:
+        return self.growth.basis(self.count)
+
+    @property
+    def seconds(self) -> float:
+        if self.growth.power > 2:  # only an unbroken chain grows so steeply, so its parts add up
+            return sum(self.growth.seconds(self._count_in(segment)) for segment in self.segments)
+        return self.growth.seconds(self.count)
+
+
+class Survey:
+    def __init__(self, prober: Prober, budget: float) -> None:
+        self._prober, self._structure = prober, prober.structure
+        unit = prober.calibration.unit
+        self._noise, self._short = unit / 6, _SHORT_LIMIT_UNITS * unit
+        # No limit depends on how long the whole build would take.
+        self.longest = max(self._short, SHARE_OF_BUDGET_THAT_MATTERS * budget)
+        self.segments = segments_of(self._structure)
+        self.costs: list[Cost] = []  # grows as probes end
+
+    def run(self) -> None:
+        alike: dict[object, list[Segment]] = defaultdict(list)
+        tiles = []
+        for segment in self.segments:
+            if segment.period:
+                step = sorted(
+                    self._structure.fingerprint([at], wired=False) for at in segment.steps(0, 1)[: segment.period]
+                )
+                alike[tuple(step)].append(segment)
+            elif len(segment.positions) > 2 * TILE:
+                alike[segment].append(segment)  # it may be slow only as a whole
+            else:
+                tiles += self._tiles(segment.positions)
+        # The small and the odd first: they are quick, and likelier to be guilty.
+        work = sorted([*alike.values(), *([tile] for tile in tiles)], key=lambda it: sum(len(s.positions) for s in it))
+        in_parallel(self._cost, work, self._prober.jobs)
+
+    def look_closer(self, cost: Cost) -> None:
+        """Probe all of a long run that looked healthy from its start, if its steps are not all alike."""
+        if cost.unit == cost.period and all(map(self.is_uniform, cost.segments)):
+            return
+        if len(cost.growth.points) > 1 and cost.basis != "measured":
+            self.costs.remove(cost)
+            tiles = [[tile] for segment in cost.segments for tile in self._tiles(segment.positions)]
+            in_parallel(self._cost, tiles, self._prober.jobs)
+
+    def is_uniform(self, segment: Segment) -> bool:
+        steps = (segment.steps(step, step + 1)[: segment.period] for step in range(1, segment.count))
+        return len({self._structure.fingerprint(step, wired=False) for step in steps}) <= 1
+
+    @staticmethod
+    def _tiles(positions: Sequence[int]) -> list[Segment]:
+        size = math.ceil(len(positions) / math.ceil(len(positions) / TILE))
+        return [Segment(tuple(positions[at : at + size])) for at in range(0, len(positions), size)]
+
+    def limit(self, positions: Sequence[int]) -> float:
+        blatant = max(self._short, _SHORT_LIMIT_OVER_HEALTHY * self._prober.healthy(positions))
+        return max(min(blatant, self.longest), self._prober.threshold(positions))
+
+    def weigh(self, positions: Sequence[int], limit: float) -> Cost | None:
+        timing = self._prober.measure(positions, limit)
+        if timing is None:
+            return None
+        growth = Growth((Point(1, timing.seconds, timing.at_least),), self._noise)
+        return Cost((Segment(tuple(positions)),), growth, len(positions))
+
+    def _cost(self, segments: Sequence[Segment]) -> None:
+        longest = max(segments, key=lambda segment: len(segment.positions))
+        if longest.period or len(longest.positions) > 2 * TILE:
+            lead_in, its_seconds = self._lead_in(longest)
+            growth = self._growth(longest, lead_in, its_seconds)
+            cost = Cost(tuple(segments), growth, longest.period or 1, lead_in) if growth else None
+        else:
+            cost = self.weigh(longest.positions, self.limit(longest.positions))
+        if cost:
+            self.costs.append(cost)
+
+    def _lead_in(self, segment: Segment) -> tuple[tuple[int, ...], float]:
+        """The nodes just before a chain, and their time. A chain may be slow only when fused with what feeds it."""
+        order = self._structure.order
+        start = order.index(segment.positions[0])
+        nodes = tuple(order[max(0, start - LEAD_IN) : start]) if segment.period < BLOCK else ()
+        if not nodes or self._prober.is_slow(nodes) or not (timing := self._prober.measure(nodes, 0.001)):
+            return (), 0.0
+        return nodes, timing.seconds
+
+    def _growth(self, segment: Segment, lead_in: tuple[int, ...], its_seconds: float) -> Growth | None:
+        """Build ever more of the run's steps, until the times are large enough to show a slope."""
+        points: list[Point] = []
+        count: int | None = min(
+            segment.count, math.ceil((_FIRST_PROBE if segment.period else TILE / 2) / (segment.period or 1))
+        )
+        while count:
+            nodes = segment.steps(0, count)
+            timing = self._prober.measure(lead_in + nodes, self.limit(nodes) + its_seconds)
+            if timing is None:
+                break
+            points = sorted([*points, Point(count, max(0.0, timing.seconds - its_seconds), timing.at_least)])
+            count = self._next_count(points, segment)
+        return Growth(tuple(points), self._noise, not segment.period or self.is_uniform(segment)) if points else None
+
+    def _next_count(self, points: list[Point], segment: Segment) -> int | None:
+        timed = [point for point in points if not point.at_least]
+        ceiling = min((point.count for point in points if point.at_least), default=None)
+        if not timed:
+            return (ceiling or 0) // 3 or (1 if ceiling == 2 else None)
+        top = timed[-1]
+        if top.seconds < self.limit(segment.steps(0, top.count)) / 3 and top.count < segment.count:
+            if ceiling is None:
+                return min(segment.count, top.count * (3 if top.seconds < 2 * self._noise else 2))
+            if ceiling - top.count > max(1, top.count // 8):
+                return (top.count + ceiling) // 2
+        # The slope needs a second point that stands clear of the noise.
+        below = timed[-2] if len(timed) > 1 else Point(0, 0.0)
+        if below.seconds < 1.5 * self._noise < top.seconds / 3 and top.count - below.count > max(1, top.count // 8):
+            return (below.count + top.count + 1) // 2
+        return None

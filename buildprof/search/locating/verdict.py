@@ -1,0 +1,158 @@
+"""What the probes found, in the user's names and in plain words."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from buildprof.graph.variant import Variant
+from buildprof.records.findings import Basis, Bottleneck, Finding, GrowthPoint, OpCost, Suspect
+from buildprof.records.units import counted, figure, format_seconds, listed
+
+from .advice import advice_for
+from .growth import Growth
+from .locator import Culprit, Located
+from .survey import Cost
+
+_MOST_MODULES = 8
+
+
+def explain(located: Located, before: Bottleneck, *, failed: bool, lower_bound: float) -> Bottleneck:
+    """`before` is what the log alone said; it stands if the probes say nothing."""
+    trial, unfinished = before.trial, "" if located.finished else " Time ran out, so this may not be the narrowest."
+    if culprits := located.culprits:
+        nodes = tuple(dict.fromkeys(name for culprit in culprits for name in culprit.nodes))
+        suspects = tuple(map(_suspect, culprits))
+        if failed:
+            words = f"Built alone, {_where(culprits[0])} fail in the same way.{unfinished}"
+            return Bottleneck("region", nodes, explanation=words, trial=trial, regions=suspects)
+        whole = max(located.seconds, lower_bound)
+        basis: Basis = "lower_bound" if any(it.basis == "lower_bound" for it in culprits) else "estimated"
+        words = " ".join(
+            [*map(_sentence, culprits[:3]), f"The whole build would take {figure(whole, basis)} (an estimate)."]
+        )
+        ops = _ranked([(it.variant, it.positions, it.seconds, it.basis) for it in culprits])
+        return Bottleneck("region", nodes, None, ops, words + unfinished, trial, suspects, round(whole, 1))
+    if failed or not (located.finished and located.conclusive and located.healthy):
+        return before
+    return _spread(located, before, lower_bound)
+
+
+def findings_of(located: Located, *, failed: bool) -> Iterator[Finding]:
+    for culprit in located.culprits:
+        if failed:
+            yield Finding(
+                "failing_region", f"The failure comes from {_where(culprit)}. {advice_for(culprit, failed=True)}"
+            )
+            continue
+        yield Finding("slow_region", f"The slow part is {_where(culprit)}. {advice_for(culprit)}", "note")
+        if culprit.unrolled_steps:
+            message = (
+                f"This is a loop of {culprit.unrolled_steps} steps that the export unrolled. Put it in a function "
+                "under torch.jit.script (or use torch.while_loop), so that it is exported as one Loop."
+            )
+            yield Finding("unrolled_loop", message, "note")
+    if not located.finished:
+        yield Finding("locating_unfinished", "Probing ran out of time. A longer --deadline would let it finish.")
+    elif not located.culprits and not located.conclusive:
+        message = "Many probes failed, or were compiled in another way than the whole model, so they prove nothing."
+        yield Finding("probes_inconclusive", message)
+
+
+def _op_counts(variant: Variant, positions: Sequence[int]) -> Counter[str]:
+    return Counter(variant.flow.working[at].op_type for at in positions)
+
+
+def _modules(names: Sequence[str]) -> tuple[str, ...]:
+    """The module paths that PyTorch puts in front of node names, or their common start if there are many."""
+    paths = list(dict.fromkeys(path for name in names if (path := name.rpartition("/")[0])))
+    if len(paths) > _MOST_MODULES:
+        levels = zip(*(path.split("/") for path in paths), strict=False)
+        paths = ["/".join(same[0] for same in itertools.takewhile(lambda it: len(set(it)) == 1, levels))]
+    return tuple(filter(None, paths))
+
+
+def _describe(variant: Variant, positions: Sequence[int]) -> str:
+    ops = [f"{count} {op_type}" for op_type, count in _op_counts(variant, positions).most_common()]
+    first, last = variant.name_at(min(positions)), variant.name_at(max(positions))
+    modules = _modules([variant.name_at(at) for at in positions])
+    if len(positions) == 1:
+        return f"the node '{first}' ({variant.flow.working[positions[0]].op_type})"
+    place = f"in {listed(modules, 2)}" if modules else f"from '{first}' to '{last}'"
+    return f"{counted(len(positions), 'node')} {place} ({listed(ops, 3).replace(' more', ' other kinds')})"
+
+
+def _where(culprit: Culprit) -> str:
+    return _describe(culprit.variant, culprit.positions) + (f", inside '{culprit.inside}'" if culprit.inside else "")
+
+
+def _sentence(culprit: Culprit) -> str:
+    growth = f", growing {culprit.growth}" if str(culprit.growth or "") else ""
+    return f"Probes blame {_where(culprit)}: {figure(culprit.seconds, culprit.basis)} to build{growth}."
+
+
+def _curve(growth: Growth | None, unit: int) -> tuple[GrowthPoint, ...]:
+    points = growth.points if growth and len(growth.points) > 1 else ()
+    return tuple(
+        GrowthPoint(it.count * unit, round(it.seconds, 3), "lower_bound" if it.at_least else "measured")
+        for it in points
+    )
+
+
+def _suspect(culprit: Culprit) -> Suspect:
+    return Suspect(
+        culprit.nodes,
+        _modules(culprit.nodes),
+        round(culprit.seconds, 2),
+        culprit.basis,
+        str(culprit.growth or ""),
+        _curve(culprit.growth, culprit.unit),
+        culprit.unrolled_steps,
+    )
+
+
+def _ranked(parts: Sequence[tuple[Variant, Sequence[int], float, Basis]], repeats: int = 1) -> tuple[OpCost, ...]:
+    """A probe times a part as a whole, so its time is shared evenly among its nodes."""
+    totals: dict[str, OpCost] = {}
+    for variant, positions, seconds, basis in parts:
+        counts = _op_counts(variant, positions)
+        for op_type, count in counts.items():
+            old = totals.get(op_type)
+            share = round(seconds * count / len(positions) + (old.seconds if old else 0), 3)
+            shared: Basis = "estimated" if old or len(counts) > 1 else basis
+            totals[op_type] = OpCost(op_type, count * repeats + (old.count if old else 0), share, shared)
+    return tuple(sorted(totals.values(), key=lambda op: -op.seconds))
+
+
+def _spread(located: Located, before: Bottleneck, lower_bound: float) -> Bottleneck:
+    variant, parts = located.variant, located.block_parts
+    whole = max(located.seconds, lower_bound)
+    fits = before.verdict == "none"
+    words = [
+        "Probes found no part out of proportion." if fits else "No part is to blame: the model is slow for its size."
+    ]
+    ops = _ranked([(variant, it.positions, it.seconds, "estimated") for it in located.healthy])
+    regions: tuple[Suspect, ...] = ()
+    if parts and (in_block := sum(part.seconds for part in parts)):
+        blocks: Cost = max(
+            (it for it in located.healthy if parts[0].positions[0] in it.positions), key=lambda it: it.seconds
+        )
+        each = format_seconds(blocks.growth.points[0].seconds / blocks.growth.points[0].count)
+        words.append(
+            f"Its {blocks.count} alike blocks take {each} each alone, and together grow {blocks.growth or 'linearly'}."
+        )
+        words.append(
+            f"In a block, {_describe(variant, parts[0].positions)} cost most: {parts[0].seconds / in_block:.0%}."
+        )
+        ops = _ranked(
+            [(variant, it.positions, blocks.seconds * it.seconds / in_block, "estimated") for it in parts], blocks.count
+        )
+        curve = _curve(blocks.growth, blocks.unit)
+        regions = (Suspect((), (), round(blocks.seconds, 2), blocks.basis, str(blocks.growth), curve),)
+    if not fits:
+        words.append(
+            f"The whole build would take {figure(whole, 'estimated' if whole > lower_bound else 'lower_bound')}."
+        )
+    verdict = before.verdict if fits else "spread"
+    return Bottleneck(verdict, (), None, ops, " ".join(words), before.trial, regions, None if fits else round(whole, 1))
