@@ -39,10 +39,12 @@ def newton(g, x, n):
 
 
 def irregular(g, x, n):
-    """n pointwise ops in no pattern."""
+    """n steps like newton's, but no two runs of them alike."""
     a = y = g("Add", g("Abs", x), g.floats(1))
-    for op_type in g.rng.choice(["Add", "Div", "Mul", "Max", "Min"], n):
-        y = g("Div", a, y) if op_type == "Div" else g(str(op_type), y, g.floats(g.rng.uniform(0.5, 2)))
+    for _ in range(n):
+        y = g(str(g.rng.choice(["Add", "Max", "Min", "Mul"])), y, g(str(g.rng.choice(["Div", "Add", "Mul"])), a, y))
+        if g.rng.random() < 0.6:
+            y = g(str(g.rng.choice(["Sqrt", "Sigmoid", "Tanh"])), y)
     return y
 
 
@@ -50,8 +52,8 @@ def shuffle_add(g, x, n):
     """n times x = x + channel_shuffle(x), written with Reshape and Transpose."""
     for step in range(n):
         groups = (2, 4, 8)[step % 3]
-        mixed = g("Transpose", g.reshape(x, 1, groups, LENGTH // groups, WIDTH), perm=[0, 2, 1, 3])
-        x = g("Add", x, g.reshape(mixed, 1, LENGTH, WIDTH))
+        mixed = g("Transpose", g.reshape(x, -1, groups, LENGTH // groups, WIDTH), perm=[0, 2, 1, 3])
+        x = g("Add", x, g.reshape(mixed, -1, LENGTH, WIDTH))
     return x
 
 
@@ -163,7 +165,7 @@ KINDS = {
     ),
     "needle_wide_concat": Kind("region", (Needle(wide_concat, 1024, ("Concat",)),)),
     "needle_shuffle_add": Kind("region", (Needle(shuffle_add, 18, ("Transpose", "Reshape", "Add")),)),
-    "needle_irregular": Kind("region", (Needle(irregular, 1000, ("Add", "Div", "Mul", "Max", "Min")),)),
+    "needle_irregular": Kind("region", (Needle(irregular, 400, ("Add", "Div", "Mul", "Max", "Min")),)),
     "needle_interleaved": Kind("region", (Needle(interleaved, 18, ("Gather", "Add"), ("MatMul", "Tanh")),)),
     "needle_in_branch": Kind("region", (Needle(in_branch, 18, ("Gather",)),)),
     "needle_in_loop": Kind("region", (Needle(in_loop, 12, ("Resize",)),)),
@@ -175,7 +177,7 @@ KINDS = {
     "needle_gather_linear": Kind("none", (Needle(gather_linear, 17),)),
     "needle_topk": Kind("failed", (Needle(topk, 4096, ("TopK",)),)),
     "needle_moe_nonzero": Kind("failed", (Needle(moe_nonzero, 4, ("NonZero",)),)),
-    "needle_duration_resize": Kind("failed", (Needle(duration_resize, 2, ("Resize",)),)),
+    "needle_duration_resize": Kind("failed", (Needle(duration_resize, 2, ("CumSum", "Range")),)),
 }
 
 

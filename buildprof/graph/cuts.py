@@ -26,6 +26,7 @@ _COST_OF_A_SHAPE = 0.5
 _COST_INSIDE_A_BLOCK = 1.25
 _COST_OF_DOUBLING_THE_BYTES = 0.1
 _COST_OF_MISSING_BY_A_PIECE = 6.0
+_REACH = 0.6  # of a piece
 _NUMBERED_MODULE = re.compile(r".*?[./_]\d+/")
 
 
@@ -107,7 +108,11 @@ class CutPlanner:
         for left in range(parts, 1, -1):
             begin = cuts[-1] if cuts else start
             share = (stop - begin) / left
-            cut = self.best_near(begin + share, share, begin, stop, avoid)
+            # However narrow a far place is, cutting there would hardly make the piece smaller.
+            near = max(begin, int(begin + share * (1 - _REACH))), min(stop, math.ceil(begin + share * (1 + _REACH)))
+            cut = self.best_near(begin + share, share, *near, avoid) or self.best_near(
+                begin + share, share, begin, stop, avoid
+            )
             if cut is None:
                 break
             cuts.append(cut)

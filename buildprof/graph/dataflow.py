@@ -7,6 +7,7 @@ A *floating* node depends only on constants and on shapes, so any piece that nee
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from onnx import NodeProto, TensorProto
 
@@ -108,6 +109,16 @@ class Dataflow:
 
     def __len__(self) -> int:
         return len(self.working)
+
+    def with_floating(self, positions: Sequence[int]) -> int:
+        """The number of these working nodes, and of the floating ones other than constants that they need."""
+        pending, found = [name for at in positions for name in self.reads[at]], set()
+        while pending:
+            node = self.floating.get(pending.pop())
+            if node and node.op_type != "Constant" and node.name not in found:
+                found.add(node.name)
+                pending.extend(node.input)
+        return len(positions) + len(found)
 
     def crossing(self, cut: int) -> list[str]:
         """The tensors that are written before a cut and read after it."""

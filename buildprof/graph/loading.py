@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 from buildprof.records.errors import InputError
 
 from .model import Model, model_like, tensor_bytes
-from .walk import all_tensors, given_names, name_uniquely, reads, topological_order, writes
+from .walk import all_nodes, all_tensors, given_names, name_uniquely, reads, subgraphs, topological_order, writes
 from .weights import check_external, files_digest, inline, is_external
 
 _LARGE_BYTES = 1 << 20
@@ -38,7 +38,9 @@ def load_model(path: Path) -> Model:
     path = path.absolute()  # not resolved: external data lies beside a link, not beside its target
     original = _parse(path)
     graph = original.graph
-    name_uniquely(graph.node)
+    name_uniquely(
+        [*graph.node, *(inner for node in graph.node for body in subgraphs(node) for inner in all_nodes(body))]
+    )
     order = _checked_order(graph, path)
     data_files = _check_tensors(graph, path)
 

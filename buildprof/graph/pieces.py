@@ -12,7 +12,8 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from buildprof.records.shapes import Dims, Profile, ShapeRange
 
 from .dataflow import Dataflow
-from .model import Dim, Model, dims_of, model_like
+from .model import Dim, Model, copy_of, dims_of, model_like
+from .structure import is_wide_concat
 from .tensors import Tensor, TensorTable
 from .walk import reads, writes
 
@@ -21,6 +22,27 @@ from .walk import reads, writes
 class Part:
     model: Model
     profiles: tuple[Profile, ...]
+
+
+def with_concats_trimmed(part: Part) -> Part:
+    """A wide Concat at the end of a probe keeps only the inputs that the probe computes, so that its cost can grow
+    with theirs."""
+    proto = copy_of(part.model.proto)
+    graph = proto.graph
+    written = {name for node in graph.node for name in node.output}
+    read = {name for node in graph.node for name in reads(node)}
+    for node in filter(is_wide_concat, graph.node):
+        inside = [name for name in node.input if name in written]
+        if 1 < len(inside) < len(node.input) and node.output[0] not in read:
+            node.input[:] = inside
+            next(value for value in graph.output if value.name == node.output[0]).type.tensor_type.ClearField("shape")
+    read = {name for node in graph.node for name in reads(node)}
+    inputs = [value for value in graph.input if value.name in read]
+    graph.ClearField("input")
+    graph.input.extend(inputs)
+    return Part(
+        part.model.with_proto(proto), tuple({it.name: profile[it.name] for it in inputs} for profile in part.profiles)
+    )
 
 
 class Extractor:

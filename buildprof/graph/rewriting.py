@@ -12,6 +12,7 @@ from .rewrites.catalogue import REWRITES
 from .rewrites.region import Edit, Region
 from .structure import LEAD_IN
 from .variant import Piece, Variant
+from .walk import all_nodes, subgraphs
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,24 @@ class Rewritten:
 
 def rewritten(variant: Variant, name: str, nodes: Collection[str]) -> Rewritten | None:
     """`variant` with the user's `nodes` rewritten, or None if that rewrite does not apply to them."""
-    flow, positions = variant.flow, variant.positions_of(nodes)
-    edit = REWRITES[name].apply(Region(flow, variant.table, positions))
+    source = _holding(variant, set(nodes))
+    if source is None:
+        return None
+    flow, positions = source.flow, source.positions_of(nodes)
+    edit = REWRITES[name].apply(Region(flow, source.table, positions))
     if not edit.removed:
         return None
     touched = frozenset(flow.position[node.output[0]] for node in (edit.removed | edit.bypassed).values())
     rewrites = (*variant.rewrites, AppliedRewrite(name, tuple(nodes)))
     whole = Variant(edit.applied_to(variant.model), variant.profiles, variant.workshop, variant.simplifiers, rewrites)
-    return Rewritten(whole, variant, edit, touched.union(positions))
+    return Rewritten(whole, source, edit, touched.union(positions))
+
+
+def _holding(variant: Variant, nodes: set[str]) -> Variant | None:
+    """`variant` itself, or the body within it, that has the nodes."""
+    if variant.positions_of(nodes):
+        return variant
+    for at, node in enumerate(variant.flow.working):
+        if any(inner.name in nodes for body in subgraphs(node) for inner in all_nodes(body)):
+            return next(filter(None, (_holding(body, nodes) for body in variant.bodies(at))), None)
+    return None

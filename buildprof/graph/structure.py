@@ -11,9 +11,14 @@ from .model import tensor_bytes
 from .tensors import TensorTable
 from .walk import all_nodes, subgraphs, writes
 
+WIDE = 16  # inputs or outputs of one node
 LEAD_IN = 6  # nodes before a chain that are built with it
 _WEIGHT_BYTES_LIKE_A_NODE = 512 << 10  # copying this much costs the builder about what an ordinary node does
 _LARGEST_SETTING = 16  # a float constant with more elements than this is a weight
+
+
+def is_wide_concat(node: NodeProto) -> bool:
+    return node.op_type == "Concat" and len(node.input) >= WIDE
 
 
 class Structure:
@@ -72,6 +77,12 @@ class Structure:
                 for at in positions
             )
         )
+
+    def collector(self, step: Sequence[int]) -> int | None:
+        """The wide Concat that a step's result goes into, if there is one."""
+        flow = self.flow
+        readers = (reader for at in step for name in writes(flow.working[at]) for reader in flow.readers.get(name, ()))
+        return next((at for at in readers if at not in step and is_wide_concat(flow.working[at])), None)
 
     def is_next_step(self, earlier: Sequence[int], later: Sequence[int]) -> bool:
         """Whether `later` carries on from `earlier` with the same weights, as the steps of an unrolled loop do."""

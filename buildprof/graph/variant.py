@@ -16,6 +16,7 @@ from buildprof.records.recipe import AppliedRewrite
 from buildprof.records.shapes import Profile
 from buildprof.records.trials import Subject
 
+from .bodies import unwrapped_bodies
 from .checks import compare_chain
 from .cuts import CutPlanner, ranges_between
 from .dataflow import Dataflow
@@ -140,9 +141,14 @@ class Variant:
             outputs += leaving if leaving or any(flow.readers[name] for name in written) else written[:1]
         return self.extractor.extract(inside, outputs)
 
+    def bodies(self, position: int) -> list[Variant]:
+        """Each body of an If or Loop as a model of its own; none for another node."""
+        parts = unwrapped_bodies(self.part([position]), self.flow.working[position])
+        return [Variant(part.model, part.profiles, self.workshop, ()) for part in parts]
+
     def positions_of(self, user_nodes: Collection[str]) -> list[int]:
         wanted, origins = set(user_nodes), self.model.origins
-        return [at for at, node in enumerate(self.flow.working) if not wanted.isdisjoint(origins[node.name])]
+        return [at for at, node in enumerate(self.flow.working) if not wanted.isdisjoint(origins.get(node.name, ()))]
 
     def pieces(self, cuts: Collection[int]) -> list[Piece]:
         if not cuts:

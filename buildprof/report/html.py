@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jinja2
 from markupsafe import Markup
 
+from buildprof.records.findings import Suspect
 from buildprof.records.run import Run, TrialRecord
 from buildprof.records.settings import Settings, describe
 from buildprof.records.timeline import WORK_NAMES, CacheUse, Timeline
@@ -17,7 +18,7 @@ from .charts import Bar
 from .summary import STATUS_WORDS, Summary, basis_of, by_importance
 
 _MOST_BARS = 15
-_MOST_TRIAL_BARS = 40
+_MOST_TRIAL_BARS = 30
 _LEAST_SHARE_SHOWN = 0.004
 _STATUS_COLOURS = {"built": charts.GREEN, "timeout": charts.ORANGE, "stopped": charts.GREY}
 
@@ -54,6 +55,7 @@ def render_html(run: Run, summary: Summary) -> str:
         settings=describe(run.start.settings.changes_from(Settings())),
         trials_chart=_trials_chart(trials),
         ops_chart=_chart(ops, "seconds"),
+        growth_charts=[(region, _growth_chart(region)) for region in run.bottleneck.regions],
         profiles=[_profile(trial) for trial in _worth_a_close_look(run)],
     )
 
@@ -62,8 +64,12 @@ def _chart(bars: list[Bar], axis: str) -> Markup | None:
     return Markup(charts.bar_chart(bars, axis)) if bars else None  # matplotlib escapes the text that it writes
 
 
+def _growth_chart(region: Suspect) -> Markup | None:
+    return _chart([Bar(counted(it.nodes, "node"), it.seconds, it.basis) for it in region.curve], "seconds")
+
+
 def _trials_chart(trials: list[TrialRecord]) -> Markup | None:
-    longest = sorted(trials, key=lambda trial: -trial.result.seconds)[:_MOST_TRIAL_BARS]
+    longest = sorted(trials, key=lambda it: (it.start.role == "probe", -it.result.seconds))[:_MOST_TRIAL_BARS]
     bars = [
         Bar(
             f"{trial.start.number}. {trial.start.label}",
@@ -72,7 +78,7 @@ def _trials_chart(trials: list[TrialRecord]) -> Markup | None:
             trial.start.at,
             _STATUS_COLOURS.get(trial.result.status, charts.RED),
             STATUS_WORDS[trial.result.status],
-            trial.start.limit,
+            trial.start.limit if trial.start.role != "probe" else None,
         )
         for trial in sorted(longest, key=lambda trial: trial.start.number)
     ]

@@ -10,6 +10,13 @@ import msgspec
 from buildprof.records.shapes import ShapeRange
 from buildprof.records.units import counted, format_seconds
 
+_ACTIONS = {
+    "build": "build the {} model",
+    "locate": "probe for the ops behind a silent gap",
+    "rewrite": "rewrite what was located, and build that",
+    "split": "split the {} model",
+}
+
 
 def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"{plan['model']} ({counted(plan['nodes'], 'node')}) with {plan['builder']}"
@@ -21,7 +28,9 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
         yield f"{finding['severity'].capitalize()}: {finding['message']}"
     yield "\nSteps, until one fits:"
     for number, step in enumerate(plan["steps"], 1):
-        what = f"{step['action']} the {step['model']} model{step['changes'] and ' with ' + step['changes']}"
+        what = _ACTIONS[step["action"]].format(step["model"]) + (step["changes"] and f" with {step['changes']}")
+        if step["concedes"]:
+            what += f" (a change of {step['concedes']}: only offered, unless you give --allow {step['concedes']})"
         when = f", if the time went into: {', '.join(step['reaches'])}" if step["reaches"] else ""
         yield f"  {number}. {step['name']}: " + (f"skipped, as {step['skipped']}" if step["skipped"] else what + when)
     if plan["cannot_split"]:

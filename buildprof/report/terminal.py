@@ -77,6 +77,8 @@ class Progress:
                 self._say(plain(f"  skipped '{event.step}': {event.reason}", "dim"))
             case events.TrialStarted():
                 self._trials[event.number] = event
+            case events.Blamed(bottleneck=it) if it.regions and not it.reproducer:
+                self._say(plain(f"  verdict: {it.verdict}" + f", {counted(len(it.nodes), 'node')}" * bool(it.nodes)))
             case events.TrialFinished(result=result):
                 trial = self._trials[result.number]
                 outcome = f"{STATUS_WORDS[result.status]}, {figure(result.seconds, basis_of(result))}"
@@ -119,7 +121,11 @@ def print_verdict(console: Console, run: Run, folder: Path) -> None:
         lines.append(plain(f"Nodes: {listed(run.bottleneck.nodes, 4)}"))
     if summary.cure:
         lines.append(plain(summary.cure))
-    lines += [finding_line(finding) for finding in by_importance(run.findings) if finding.severity != "note"]
+    lines += [
+        finding_line(finding)
+        for finding in by_importance(run.findings)
+        if finding.severity != "note" or finding.code == "slow_region"
+    ]
     if run.delivery:
         lines.append(plain(f"Engines: {listed([str(folder / piece.engine) for piece in run.delivery.pieces], 3)}"))
     lines.append(plain(f"Report:  {folder / 'report.html'}"))

@@ -27,6 +27,10 @@ def cure(bench: Bench, culprits: Sequence[Culprit], variants: Sequence[Variant])
     Folding shows a rewrite its constants, but merging common subexpressions can break up a loop's steps,
     so the simplified and the original model each get their chance.
     """
+    # Loops first: rolling one also does away with the wide Concat that stacks its results.
+    culprits = sorted(culprits, key=lambda culprit: not culprit.unrolled_steps)
+    if culprits[0].unrolled_steps:
+        variants = sorted(variants, key=lambda it: -len(it.positions_of(culprits[0].nodes)))
     best = Cure(variants[0], 0)
     try:
         for variant in variants:

@@ -24,8 +24,8 @@ from .skipping import cannot_apply, cannot_reach
 from .splitting import Splitter
 from .strategy import Step
 
-_BUDGETS_KEPT_FOR_A_STEP = 0.75  # for each later build or split that is not optional
-_HEAD_START = 0.4  # of the budget: after this, a free job starts the second step in case the first misses
+_BUDGETS_KEPT_FOR_A_STEP = 0.6  # for each later build or split that is not optional
+_HEAD_START = 0.4  # of the budget: after this, a free job starts the next build in case the first misses
 _WHAT_IS_GIVEN_UP = {"shapes": "takes only the opt shapes", "precision": "computes in FP32, and so runs more slowly"}
 
 
@@ -75,10 +75,13 @@ class Ladder:
 
     def _reason_to_skip(self, step: Step, later: Sequence[Step]) -> str | None:
         context = self._context
-        if step.name in self._started_early and not self.failed:
+        early = self._started_early.get(step.name)
+        if early and early.done():
             return None
-        if reason := self._ruled_out(step):
+        if reason := self._ruled_out(step) or self._leaves_the_culprit(step):
             return reason
+        if early:
+            return None
         essential = [
             it for it in later if it.action in ("build", "split") and not it.optional and not self._ruled_out(it)
         ]
@@ -121,6 +124,15 @@ class Ladder:
             return None
         return "the build fails, and this would not change that"
 
+    def _leaves_the_culprit(self, step: Step) -> str | None:
+        if step.action != "build" or step.set or step.concedes or self.failed:
+            return None
+        variant = self._variant(step)
+        for culprit in self._culprits:
+            if culprit.seconds > self._context.budget and not variant.rewrites and culprit.survives_in(variant):
+                return "simplifying leaves the culprit as it is"
+        return None
+
     @property
     def _culprits(self) -> list[Culprit]:
         return self.inquiry.located.culprits if self.inquiry and self.inquiry.located else []
@@ -140,8 +152,9 @@ class Ladder:
     def _build(self, step: Step, later: Sequence[Step]) -> None:
         variant = self._variant(step)
         trial = self._started_early.pop(step.name, None) or self._start(step, variant)
-        if step.model == "original" and later:
-            self._start_early(later[0], beside=trial)
+        following = next((it for it in later if it.action != "locate"), None)
+        if step.model == "original" and following:
+            self._start_early(following, beside=trial)
         result = self._context.result_of(trial)
         attempt = Attempt(variant, self._settings(step), result)
         if result.built:
@@ -208,7 +221,7 @@ class Ladder:
 
     def _rewrite(self, step: Step, later: Sequence[Step]) -> None:
         forms = self._forms
-        if self.inquiry:
+        if self.inquiry and self._culprits:
             variants = list(dict.fromkeys([forms.simplified(self._context), forms.original]))
             forms.rewritten = cure(self.inquiry.bench(leave_time=False), self._culprits, variants)
         if forms.rewritten:

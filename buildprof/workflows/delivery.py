@@ -73,7 +73,7 @@ def report_cache_use(session: Session) -> None:
     if any(trial.result.timeline.cache.rejected for trial in session.journal.run.trials.values()):
         message = (
             f"The builder rejected the timing cache {session.job.settings.timing_cache}, and built without it. A cache "
-            "suits one GPU and TensorRT version. The file was left as it is: delete it, or name another."
+            "suits one GPU and TensorRT version, and 8.6.0 can refuse even its own. The file was left as it is."
         )
         session.journal.emit(Found(Finding("timing_cache_rejected", message)))
 

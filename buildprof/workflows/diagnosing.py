@@ -17,7 +17,7 @@ from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
 from buildprof.graph.loading import load_model
 from buildprof.graph.profiles import complete_profiles
 from buildprof.graph.simplifiers import SIMPLIFIERS
-from buildprof.graph.variant import CannotSplit, Variant
+from buildprof.graph.variant import Variant
 from buildprof.records.errors import InputError, suggest
 from buildprof.records.events import Found, Outcome, RunFinished
 from buildprof.records.findings import Finding
@@ -218,13 +218,18 @@ def _search(run: Session, request: Request, *, simplify: bool, locate: bool, ran
 
 def _get_ready(forms: Forms) -> None:
     """Runs beside the first trial, which needs nothing from it, and does what the next steps will need."""
+    _measure_ahead(forms.original)
     try:
         forms.prepared.set_result(forms.prepare(forms.original.profiles))
     except Exception as error:
         forms.prepared.set_exception(error)
-        return
-    with contextlib.suppress(CannotSplit, OSError):  # whoever needs them will meet the problem, if the run goes on
-        _ = forms.original.table, forms.prepared.result().table
+    else:
+        _measure_ahead(forms.prepared.result())
+
+
+def _measure_ahead(variant: Variant) -> None:
+    with contextlib.suppress(Exception):  # whoever needs the shapes will meet the problem, if the run goes on
+        _ = variant.table
 
 
 def _concessions(allow: str | Sequence[str]) -> frozenset[str]:

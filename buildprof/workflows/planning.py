@@ -30,6 +30,7 @@ def plan(request: Request, workers: Workers) -> dict[str, Any]:
             "action": step.action,
             "model": step.model,
             "changes": describe(step.changes(job.settings, job.builder)),
+            "concedes": step.concedes,
             "reaches": step.reaches,
             "skipped": cannot_apply(step, job.builder, job.settings, request.max_pieces, first=not index),
         }

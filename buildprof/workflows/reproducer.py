@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from onnx import TensorProto, helper, numpy_helper
 
 from buildprof.graph.model import Model, copy_of
-from buildprof.graph.pieces import Part
+from buildprof.graph.pieces import Part, with_concats_trimmed
 from buildprof.graph.variant import CannotSplit
 from buildprof.graph.walk import all_tensors
 from buildprof.graph.weights import save_model
@@ -34,7 +34,10 @@ def write_reproducer(session: Session, inquiry: Inquiry, *, random_weights: bool
         if inquiry.located and inquiry.located.culprits:
             culprit = inquiry.located.culprits[0]
             positions, seconds = _smallest_that_shows(culprit, _BUDGETS_THAT_SHOW_IT * session.job.budget)
-            part, symptom = culprit.variant.part([*culprit.lead_in, *positions]), f"It takes {seconds} to build."
+            part, symptom = (
+                with_concats_trimmed(culprit.variant.part([*culprit.company, *positions])),
+                f"It takes {seconds} to build.",
+            )
         elif result.status == "failed" and (positions := variant.positions_of(inquiry.bottleneck.nodes[:1])):
             part = variant.part(positions)
         else:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
+from ..structure import is_wide_concat
 from .region import Edit, Region, attributes_of
 
-WIDE = 16  # inputs
 _Parts = dict[str, tuple[str, list[int]]]
 
 
@@ -14,7 +14,7 @@ def rewrite(region: Region) -> Edit:
     edit = Edit(region)
     for concat in region.nodes:
         dims = region.dims(concat.output[0])
-        if concat.op_type != "Concat" or len(concat.input) < WIDE or not dims:
+        if not is_wide_concat(concat) or not dims:
             continue
         tracer = _Tracer(region, attributes_of(concat)["axis"] % len(dims), len(dims))
         parts = [tracer.trace(name) for name in concat.input]

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ..dataflow import Dataflow
 from ..model import Model, copy_of
 from ..tensors import Tensor, TensorTable
-from ..walk import all_nodes, reads, topological_order, writes
+from ..walk import all_nodes, reads, subgraphs, topological_order, writes
 from ..weights import array_of
 
 
@@ -76,9 +76,9 @@ class Edit:
     constants: list[TensorProto] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        taken = {name for node in all_nodes(self.region.flow.model.proto.graph) for name in (node.name, *node.output)}
-        taken.update(self.region.flow.model.constants)
-        self._names = (name for count in itertools.count() if (name := f"buildprof_{count}") not in taken)
+        # Unique also among the names of other edits, and of the graph around a body.
+        prefix = f"buildprof_{self.region.flow.model.digest[:6]}"
+        self._names = (f"{prefix}_{count}" for count in itertools.count())
 
     def fresh_name(self) -> str:
         return next(self._names)
@@ -102,8 +102,7 @@ class Edit:
         return self.add(op_type, x, self.constant(axes), output=output, **attributes)
 
     def applied_to(self, model: Model) -> Model:
-        """`model` with this edit made, and with whatever that leaves unused taken out."""
-        rank = {name: index for index, name in enumerate(model.nodes)}
+        """`model` with this edit made, in whichever of its graphs the nodes are."""
         old_writer = {name: node.name for node in self.removed.values() for name in writes(node)}
         # A new node stands for, and where, the old one whose tensor it goes on to make.
         stands_for: dict[str, str] = {}
@@ -111,18 +110,23 @@ class Edit:
             owner = next((old_writer[name] for name in node.output if name in old_writer), next(iter(self.removed)))
             stands_for[node.name] = owner
             old_writer.update((name, owner) for name in reads(node) if name not in old_writer)
-        nodes = [*(node for node in model.nodes.values() if node.name not in self.removed), *self.added]
-        wanted, kept = {value.name for value in model.proto.graph.output}, []
+        proto = copy_of(model.proto)
+        graphs = [proto.graph, *(body for node in all_nodes(proto.graph) for body in subgraphs(node))]
+        self._change(next(it for it in graphs if any(node.name in self.removed for node in it.node)), stands_for)
+        origins = {it.name: model.origins.get(stands_for.get(it.name, it.name), ()) for it in proto.graph.node}
+        return model.with_proto(proto, origins)
+
+    def _change(self, graph: GraphProto, stands_for: dict[str, str]) -> None:
+        """Whatever the edit leaves unused is taken out too."""
+        rank = {node.name: index for index, node in enumerate(graph.node)}
+        nodes = [*(node for node in graph.node if node.name not in self.removed), *self.added]
+        wanted, kept = {value.name for value in graph.output}, []
         for index in reversed(topological_order(nodes, [rank[stands_for.get(it.name, it.name)] for it in nodes])):
             if not wanted.isdisjoint(nodes[index].output):
                 wanted.update(reads(nodes[index]))
                 kept.append(nodes[index])
-        proto = copy_of(model.proto)
-        for part in ("node", "initializer"):
-            proto.graph.ClearField(part)
-        proto.graph.node.extend(reversed(kept))
-        proto.graph.initializer.extend(
-            it for it in (*model.proto.graph.initializer, *self.constants) if it.name in wanted
-        )
-        origins = {node.name: model.origins.get(stands_for.get(node.name, node.name), ()) for node in proto.graph.node}
-        return model.with_proto(proto, origins)
+        constants = [tensor for tensor in (*graph.initializer, *self.constants) if tensor.name in wanted]
+        graph.ClearField("node")
+        graph.ClearField("initializer")
+        graph.node.extend(reversed(kept))
+        graph.initializer.extend(constants)

@@ -20,16 +20,28 @@ class _NotALoop(Exception):
 
 
 def rewrite(region: Region) -> Edit:
-    kinds = [(node.op_type, tuple(it.SerializeToString() for it in node.attribute)) for node in region.nodes]
+    nodes = _with_side_results(region)
+    kinds = [(node.op_type, tuple(it.SerializeToString() for it in node.attribute)) for node in nodes]
     for repeat in sorted(find_repeats(kinds), key=lambda it: it.start - it.stop):
         # A region's first or last step may be only a look-alike.
         for first, last in ((0, 0), (1, 0), (0, 1), (1, 1)):
             starts = range(repeat.start, repeat.stop - repeat.period + 1, repeat.period)[first : repeat.count - last]
             try:
-                return _Roller(region, [region.nodes[at : at + repeat.period] for at in starts]).edit()
+                return _Roller(region, [nodes[at : at + repeat.period] for at in starts]).edit()
             except _NotALoop:
                 continue
     return Edit(region)
+
+
+def _with_side_results(region: Region) -> list[NodeProto]:
+    """The region, and the nodes among and after its own that only tidy a step's result for a stack."""
+    flow, names = region.flow, {node.name for node in region.nodes}
+    written = {name for node in region.nodes for name in node.output}
+    return [
+        node
+        for node in flow.working
+        if node.name in names or (node.op_type in ("Unsqueeze", "Reshape") and node.input[0] in written)
+    ]
 
 
 class _Roller:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from buildprof.graph.rewrites.concat_as_gather import WIDE
+from buildprof.graph.structure import WIDE
 
 from .locator import Culprit
 

@@ -11,6 +11,7 @@ from buildprof.records.findings import Basis
 _STEEPEST_POWER = 3.5
 _LEAST_RATIO = 1.15  # a step; anything gentler cannot be told from a power
 _FEWEST_UNALIKE_STEPS = 4
+_TRUSTED_REACH = 2.5  # times the largest count that was measured
 _LONGEST = 1e12
 
 
@@ -57,12 +58,16 @@ class Growth:
 
     def seconds(self, count: float) -> float:
         top = self._anchor
+        if not count:
+            return 0.0
         if self.exponential:
             along = math.exp(min((count - top.count) * math.log(self._slope[1]), math.log(_LONGEST)))
         else:
-            along = (count / top.count) ** min(self.power, _STEEPEST_POWER)
+            # A steep power is often only a bend in the curve, so it is not trusted far.
+            near = min(count / top.count, _TRUSTED_REACH)
+            along = near ** min(self.power, _STEEPEST_POWER) * (count / top.count / near) ** min(self.power, 2)
         bounds = [it.seconds * count / it.count for it in self.points if top.count <= it.count <= count]
-        return min(_LONGEST, max([top.seconds * along, *bounds])) if count else 0.0
+        return min(_LONGEST, max([top.seconds * along, *bounds]))
 
     def basis(self, count: int) -> Basis:
         if self._anchor.count != count:

@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from buildprof.graph.bodies import unwrapped_bodies
 from buildprof.graph.variant import CannotSplit, Variant
 from buildprof.records.findings import Basis
 
@@ -21,6 +20,7 @@ _BLATANT = 15  # times the healthy rate: enough to convict even a part that is m
 _STEEP = 1.7  # healthy layers grow as n^1.5 at worst
 _STEPS_OF_A_LOOP = 16
 _PARTS_OF_A_BLOCK = 4
+_MOST = 0.75
 
 
 @dataclass
@@ -32,12 +32,17 @@ class Culprit:
     growth: Growth | None = None
     unit: int = 1  # nodes in one step of `growth`
     unrolled_steps: int = 0
-    inside: str | None = None  # the If or Loop whose body holds it
-    lead_in: tuple[int, ...] = ()  # nodes without which it may not be slow
+    inside: str | None = None  # the model's If or Loop that holds it
+    company: tuple[int, ...] = ()  # nodes without which it may not be slow
 
     @property
     def nodes(self) -> tuple[str, ...]:
         return self.variant.model.user_names(self.variant.flow.working[at].name for at in sorted(self.positions))
+
+    def survives_in(self, other: Variant) -> bool:
+        """Whether another form of the model still has most of these nodes, and of the shape arithmetic behind them."""
+        here, there = (it.flow.with_floating(it.positions_of(self.nodes)) for it in (self.variant, other))
+        return self.inside is not None or there >= _MOST * here
 
 
 @dataclass
@@ -106,11 +111,13 @@ class Locator:
         excess = self._rate(cost) / self._prober.rate
         if excess >= _BLATANT or cost.growth.exponential:
             return True
-        if self._unrolled_steps(cost) and cost.seconds >= sum(it.seconds for it in self._survey.costs) / 2:
+        half_of_all = sum(it.seconds for it in self._survey.costs) / 2
+        if self._unrolled_steps(cost) and cost.seconds >= min(half_of_all, self._whole_seconds):
             return True
         # What is most of the model cannot be out of proportion to it merely for being dear.
         share = len(cost.positions) / len(self._structure.order)
-        return excess >= OUT_OF_PROPORTION and (share <= 0.5 or (share <= 0.9 and cost.growth.power >= _STEEP))
+        stands_out = share <= 0.5 or cost.collector is not None or (share <= 0.9 and cost.growth.power >= _STEEP)
+        return excess >= OUT_OF_PROPORTION and stands_out
 
     def _unrolled_steps(self, cost: Cost) -> int:
         run = cost.segments[0]
@@ -119,24 +126,25 @@ class Locator:
 
     def _accuse(self, suspects: list[Cost]) -> list[tuple[Cost, Culprit]]:
         self._found.healthy = [cost for cost in self._survey.costs if cost not in suspects]
-        accused = [
-            (
-                it,
-                Culprit(
-                    self._prober.variant,
-                    list(it.positions),
-                    it.seconds,
-                    it.basis,
-                    it.growth,
-                    it.unit,
-                    self._unrolled_steps(it),
-                    lead_in=it.lead_in,
-                ),
-            )
-            for it in suspects
-        ]
+        collectors = {cost.collector for cost in suspects}  # blamed with the steps that feed them, not twice
+        suspects = [cost for cost in suspects if cost.period or collectors.isdisjoint(cost.positions)]
+        accused = [(cost, self._culprit(cost)) for cost in suspects]
         self._found.culprits = [culprit for _, culprit in accused]
         return accused
+
+    def _culprit(self, cost: Cost) -> Culprit:
+        positions = cost.positions + ([] if cost.collector is None else [cost.collector])
+        steps = self._unrolled_steps(cost)
+        return Culprit(
+            self._prober.variant,
+            positions,
+            cost.seconds,
+            cost.basis,
+            cost.growth,
+            cost.unit,
+            steps,
+            company=cost.company,
+        )
 
     def _narrow(self, cost: Cost, culprit: Culprit) -> None:
         run = max(cost.segments, key=lambda segment: len(segment.positions))
@@ -200,7 +208,9 @@ class Locator:
         block = run.positions[first : first + run.period]
         size = -(-len(block) // _PARTS_OF_A_BLOCK)
         parts = [block[at : at + size] for at in range(0, len(block), size)]
-        weighed = in_parallel(lambda it: self._survey.weigh(it, self._survey.limit(it)), parts, self._prober.jobs)
+        weighed = in_parallel(
+            lambda it: self._survey.weigh(it, self._survey.limit(it), twice=True), parts, self._prober.jobs
+        )
         self._found.block_parts = costs = sorted(filter(None, weighed), key=lambda it: -it.seconds)
         if len(costs) < 2 or (seconds := costs[0].seconds * cost.count) < self._matters:
             return
@@ -234,15 +244,13 @@ class Locator:
 
     def _enter_bodies(self, culprit: Culprit) -> None:
         variant, outer = culprit.variant, self._prober
-        node = variant.flow.working[culprit.positions[0]]
         inner: list[Culprit] = []
-        for part in unwrapped_bodies(variant.part(culprit.positions), node):
+        for body in variant.bodies(culprit.positions[0]):
             with contextlib.suppress(CannotSplit):
-                body = Variant(part.model, part.profiles, variant.workshop, ())
                 prober = Prober(outer.bench, body, outer.calibration, compiled=outer.compiled)
                 inner += Locator(prober, self._whole_seconds).run().culprits
         if inner:
             for each in inner:
-                each.inside = each.inside or variant.name_at(culprit.positions[0])
+                each.inside = variant.name_at(culprit.positions[0])
             self._found.culprits.remove(culprit)
             self._found.culprits.extend(inner)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 
 from buildprof.examples.catalogue import plain_transformer, single_product
 from buildprof.graph.loading import load_model
+from buildprof.graph.pieces import with_concats_trimmed
 from buildprof.graph.profiles import complete_profiles
 from buildprof.graph.variant import Piece, Variant
 from buildprof.records.files import write_bytes
@@ -88,8 +88,10 @@ class Bench:
         bench = Bench(self.context, replace(self._settings, calibration_cache=None, int8=False), self.until)
         limit = self.until - self.context.clock()
         tiny, layers = in_parallel(lambda it: bench.run(f"calibration: {it[0]}", it[1].whole(), limit), variants, 1)
+        # A worker's first build is slower than the rest.
+        warm = bench.run("calibration: one node again", variants[0][1].whole(), limit, repeat=True)
         unit = max(opaque_seconds(layers), 0.01)
-        fixed = min(opaque_seconds(tiny), unit / 2)
+        fixed = min(opaque_seconds(tiny), opaque_seconds(warm), unit / 2)
         return Calibration(fixed, (unit - fixed) / len(variants[1][1].flow), unit)
 
 
@@ -107,7 +109,7 @@ class Prober:
         self.compiled = compiled  # the whole model's time went into a ForeignNode
         self._needs_company = False
         self._timings: dict[int, Timing | None] = {}
-        self._turns: dict[int, threading.Lock] = defaultdict(threading.Lock)
+        self._turns: dict[int, threading.Lock] = {}
 
     def healthy(self, positions: Sequence[int]) -> float:
         return self.rate * self.structure.size(positions)
@@ -119,23 +121,27 @@ class Prober:
         threshold = self.threshold(positions)
         timing = self.measure(positions, threshold * _CLOSE_CALL) if positions else None
         if timing and not timing.at_least and threshold / _CLOSE_CALL < timing.seconds < threshold * _CLOSE_CALL:
-            again = self._build(positions, threshold * _CLOSE_CALL, repeat=True)
-            # Noise only ever adds time.
-            timing = self._timings[self.structure.fingerprint(positions)] = min(timing, again or timing, key=_seconds)
+            timing = self.measure_again(positions, timing, threshold * _CLOSE_CALL)
         return timing is not None and timing.seconds >= threshold
 
     def measure(self, positions: Sequence[int], limit: float) -> Timing | None:
         """None if the probe proves nothing. Of parts that are alike, only one is built."""
         key = self.structure.fingerprint(positions)
-        with self._turns[key]:
+        with self._turns.setdefault(key, threading.Lock()):
             known = self._timings.get(key, Timing(0, at_least=True))
             if known and known.at_least and known.seconds < limit:
                 known = self._timings[key] = self._build(positions, limit)
                 self.inconclusive += known is None
             return known
 
+    def measure_again(self, positions: Sequence[int], first: Timing, limit: float) -> Timing:
+        """The lesser of two timings: noise only ever adds time."""
+        second = self._build(positions, limit, repeat=True) or first
+        least = self._timings[self.structure.fingerprint(positions)] = min(first, second, key=lambda it: it.seconds)
+        return least
+
     def result_of(self, positions: Sequence[int], limit: float, *, repeat: bool = False) -> TrialResult:
-        piece = self.variant.written(self.variant.part(positions))
+        piece = self.variant.written(with_concats_trimmed(self.variant.part(positions)))
         label = f"probe: {counted(len(positions), 'node')} from {self.variant.name_at(positions[0])}"
         try:
             return self.bench.run(label, piece, limit, repeat=repeat)
@@ -171,7 +177,3 @@ class Prober:
         before = order[max(0, start - _NEIGHBOURS) : start]
         after = order[order.index(positions[-1]) + 1 :][:_NEIGHBOURS]
         return [at for at in (before or after) if at not in positions]
-
-
-def _seconds(timing: Timing) -> float:
-    return timing.seconds

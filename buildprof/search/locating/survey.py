@@ -29,7 +29,8 @@ class Cost:
     segments: tuple[Segment, ...]
     growth: Growth
     unit: int  # nodes in one of the things that `growth` counts
-    lead_in: tuple[int, ...] = ()
+    company: tuple[int, ...] = ()  # nodes that were built with it
+    collector: int | None = None  # the wide Concat among them
 
     @cached_property
     def positions(self) -> list[int]:
@@ -106,8 +107,10 @@ class Survey:
         blatant = max(self._short, _SHORT_LIMIT_OVER_HEALTHY * self._prober.healthy(positions))
         return max(min(blatant, self.longest), self._prober.threshold(positions))
 
-    def weigh(self, positions: Sequence[int], limit: float) -> Cost | None:
+    def weigh(self, positions: Sequence[int], limit: float, *, twice: bool = False) -> Cost | None:
         timing = self._prober.measure(positions, limit)
+        if twice and timing and not timing.at_least:
+            timing = self._prober.measure_again(positions, timing, limit)
         if timing is None:
             return None
         growth = Growth((Point(1, timing.seconds, timing.at_least),), self._noise)
@@ -117,8 +120,10 @@ class Survey:
         longest = max(segments, key=lambda segment: len(segment.positions))
         if longest.period or len(longest.positions) > 2 * TILE:
             lead_in, its_seconds = self._lead_in(longest)
-            growth = self._growth(longest, lead_in, its_seconds)
-            cost = Cost(tuple(segments), growth, longest.period or 1, lead_in) if growth else None
+            collector = self._structure.collector(longest.steps(1, 2)) if longest.period else None
+            company = lead_in if collector is None else (*lead_in, collector)
+            growth = self._growth(longest, company, its_seconds)
+            cost = Cost(tuple(segments), growth, longest.period or 1, company, collector) if growth else None
         else:
             cost = self.weigh(longest.positions, self.limit(longest.positions))
         if cost:
@@ -133,7 +138,7 @@ class Survey:
             return (), 0.0
         return nodes, timing.seconds
 
-    def _growth(self, segment: Segment, lead_in: tuple[int, ...], its_seconds: float) -> Growth | None:
+    def _growth(self, segment: Segment, company: tuple[int, ...], its_seconds: float) -> Growth | None:
         """Build ever more of the run's steps, until the times are large enough to show a slope."""
         points: list[Point] = []
         count: int | None = min(
@@ -141,7 +146,7 @@ class Survey:
         )
         while count:
             nodes = segment.steps(0, count)
-            timing = self._prober.measure(lead_in + nodes, self.limit(nodes) + its_seconds)
+            timing = self._prober.measure(nodes + company, self.limit(nodes) + its_seconds)
             if timing is None:
                 break
             points = sorted([*points, Point(count, max(0.0, timing.seconds - its_seconds), timing.at_least)])
@@ -154,7 +159,7 @@ class Survey:
         if not timed:
             return (ceiling or 0) // 3 or (1 if ceiling == 2 else None)
         top = timed[-1]
-        if top.seconds < self.limit(segment.steps(0, top.count)) / 3 and top.count < segment.count:
+        if top.seconds < min(self.longest, self.limit(segment.steps(0, top.count))) / 3 and top.count < segment.count:
             if ceiling is None:
                 return min(segment.count, top.count * (3 if top.seconds < 2 * self._noise else 2))
             if ceiling - top.count > max(1, top.count // 8):

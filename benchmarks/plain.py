@@ -1,0 +1,49 @@
+"""A bare build with TensorRT-RTX: the baseline. Dynamic dimensions get the ranges that buildprof would guess.
+
+python -m benchmarks.plain MODEL.onnx [SECONDS]     exits 1 if the build fails or outlasts SECONDS
+"""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+
+BATCH, LENGTH = (1, 1, 4), (1, 64, 128)
+
+
+def command(path, limit=None):
+    return [sys.executable, os.path.abspath(__file__), str(path), *([str(limit)] if limit else [])]
+
+
+def time_plain_build(path, limit=None):
+    """The seconds that the whole script takes, and whether it built an engine."""
+    began = time.monotonic()
+    built = subprocess.run(command(path, limit), capture_output=True).returncode == 0
+    return time.monotonic() - began, built
+
+
+def build(path):
+    import tensorrt_rtx as trt
+
+    logger = trt.Logger(trt.Logger.ERROR)
+    builder = trt.Builder(logger)
+    network = builder.create_network(0)
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(path):
+        return False
+    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+    config.num_compute_capabilities = 1
+    config.set_compute_capability(trt.ComputeCapability.SM89, 0)
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        axes = [(size,) * 3 if size >= 0 else LENGTH if axis else BATCH for axis, size in enumerate(tensor.shape)]
+        if -1 in tuple(tensor.shape):
+            profile.set_shape(tensor.name, *zip(*axes, strict=True))
+    config.add_optimization_profile(profile)
+    return builder.build_serialized_network(network, config) is not None
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 2:
+        threading.Timer(float(sys.argv[2]), os._exit, [1]).start()
+    os._exit(0 if build(sys.argv[1]) else 1)
