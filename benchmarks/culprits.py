@@ -1,6 +1,6 @@
 """How soon, and how exactly, diagnose names and cures a culprit, beside Polygraphy's reducer and a blind ladder.
 
-python -m benchmarks.culprits                                    everything; about three hours on two cores
+python -m benchmarks.culprits                                    everything; over an hour on two cores
 python -m benchmarks.culprits needle_newton --baseline-seeds 0   one kind, with no baselines
 
 The real exports need torch, transformers and huggingface_hub. Run it with nothing else running.
@@ -10,6 +10,7 @@ import argparse
 import statistics
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnx
@@ -59,15 +60,17 @@ def baselines(path, truth, run, folder, limit):
     first = run.report["trials"][0]
     if first["status"] != "timeout":
         return f"{first['seconds']:.1f}" + ("" if first["status"] == "built" else ", fails"), "", ""
-    seconds, built = time_plain_build(path, limit)
-    took, ending, kept = polygraphy_reduce(path, folder, BUDGET, limit)
+    with ThreadPoolExecutor() as pool:  # each of these two uses one core
+        plain = pool.submit(time_plain_build, path, limit)
+        took, ending, kept = polygraphy_reduce(path, folder, BUDGET, limit)
+    seconds, built = plain.result()
     reducer = {"timeout": f"over {took:.0f}", "error": f"error after {took:.0f}"}.get(ending, f"{took:.0f}")
     if ending != "error":
         reducer += f" ({took / run.time_of('blamed'):.1f}x)"
     if kept and truth.must:
         reducer += ", recall {:.2f}, precision {:.2f}".format(*scores(kept, truth))
-    blind = blind_ladder(path, folder, BUDGET, limit)
-    return f"{'' if built else 'over '}{seconds:.0f}", reducer, f"{blind:.0f}" if blind else f"none in {limit:.0f}"
+    blind = blind_ladder(path, folder, BUDGET, LONGEST_RUN)
+    return f"{'' if built else 'over '}{seconds:.0f}", reducer, f"{blind:.0f}" if blind else f"none in {LONGEST_RUN}"
 
 
 def measure(name, arguments, folder):
@@ -107,9 +110,8 @@ def speed_up(folder):
     onnx.save(make("needle_gather_add", size=24)[0], path := folder / "model.onnx")
     cured = diagnose(path, folder / "run", "--budget", BUDGET).report["result"]["build_seconds"]
     seconds, built = time_plain_build(path, 52 * cured)
-    print(
-        f"\nneedle_gather_add 24: {cured:.1f} s, plain {'' if built else 'over '}{seconds:.0f} s ({seconds / cured:.0f}x)"
-    )
+    plain = f"{'' if built else 'over '}{seconds:.0f} s"
+    print(f"\nneedle_gather_add 24: {cured:.1f} s, plain {plain} ({seconds / cured:.0f}x)")
 
 
 if __name__ == "__main__":
@@ -118,7 +120,9 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", default=names, metavar="NAME", help=", ".join(names))
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--baseline-seeds", type=int, default=1, help="how many of the seeds get the baselines")
-    parser.add_argument("--baseline-limit", type=float, default=3 * LONGEST_RUN, help="seconds for each baseline")
+    parser.add_argument(
+        "--baseline-limit", type=float, default=3 * LONGEST_RUN, help="seconds for the plain build and reducer"
+    )
     arguments = parser.parse_args()
     times = ("verdict at", "engine at", "longest run")
     header("model", "endings", "plain", "cured", "cure", *times, "worst recall / precision", "reducer", "blind ladder")

@@ -18,7 +18,6 @@ from .curing import cure
 from .failures import describe_failure, error_text, folding_might_help
 from .forms import Forms, same_graph
 from .inquiry import Attempt, Inquiry
-from .locating.forecast import Forecast
 from .locating.locator import Culprit
 from .skipping import cannot_apply, cannot_reach
 from .splitting import Splitter
@@ -231,15 +230,9 @@ class Ladder:
 
     def _split(self, step: Step, later: Sequence[Step]) -> None:
         context, variant = self._context, self._variant(step)
-        located = self.inquiry and self.inquiry.located
         splitter = Splitter(context, variant, self._settings(step), step.name, whole_missed=bool(self._misses))
         try:
-            cuts = (
-                Forecast(located, variant).cuts(context.budget, context.gate.jobs, context.max_pieces)
-                if located
-                else []
-            )
-            self._offer(splitter.search(cuts))
+            self._offer(splitter.search(self.inquiry.located if self.inquiry else None))
         except CannotSplit as reason:
             context.report("split_failed", f"The step '{step.name}' found no pieces that fit: {reason}.")
         finally:

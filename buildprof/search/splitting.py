@@ -15,6 +15,8 @@ from buildprof.records.units import counted
 
 from .context import Candidate, Context, wall_seconds
 from .failures import describe_failure
+from .locating.forecast import Forecast
+from .locating.locator import Located
 
 _SLACK = 1.3  # pieces of one size differ in cost, so each may overrun its share of the budget by this much
 _ALIKE = 0.9  # pieces that share this much of their ops are taken to cost the same
@@ -34,10 +36,17 @@ class Splitter:
     _too_slow: list[tuple[Piece, float]] = field(default_factory=list)  # with a lower bound on its time
     _bad_cuts: set[int] = field(default_factory=set)
 
-    def search(self, first_cuts: Sequence[int] = ()) -> Candidate:
+    _edges: set[int] = field(default_factory=set)
+
+    def search(self, located: Located | None) -> Candidate:
         """Verified pieces that fit the budget. Raises CannotSplit otherwise."""
         self.variant.check_runs()
-        cuts = set(first_cuts) or self._divided(set(), [range(len(self.variant.flow))])
+        cuts: set[int] = set()
+        if located and located.healthy:
+            forecast = Forecast(located, self.variant)
+            cuts.update(forecast.cuts(self.context.budget, self.context.gate.jobs, self.context.max_pieces))
+            self._edges = forecast.edges
+        cuts = cuts or self._divided(cuts, [range(len(self.variant.flow))])
         failed_rounds = 0
         while True:
             pieces = self.variant.pieces(cuts)
@@ -150,9 +159,10 @@ class Splitter:
         if room <= 0:
             raise CannotSplit(f"{counted(len(cuts) + 1, 'piece')} do not fit, and --max-pieces allows no more")
         parts = max(2, min(parts, room // len(spans) + 1))
-        new = [
-            cut for span in spans for cut in self.variant.planner.divide(span.start, span.stop, parts, self._bad_cuts)
-        ]
+        new = []
+        for span in spans:
+            edges = sorted(edge for edge in self._edges - self._bad_cuts if span.start < edge < span.stop)
+            new += edges or self.variant.planner.divide(span.start, span.stop, parts, self._bad_cuts)
         if not new:
             raise CannotSplit(f"it has no {'further ' if cuts else ''}place where it can be cut")
         return cuts | set(new[:room])

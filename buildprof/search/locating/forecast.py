@@ -33,11 +33,16 @@ class Forecast:
             ([probed.name_at(at) for at in cost.positions], cost.seconds, cost.growth, cost.unit)
             for cost in located.healthy
         ]
+        self.edges: set[int] = set()  # of the culprits: a chain can be slow only together with its neighbour
         cured = {name for rewrite in variant.rewrites for name in rewrite.nodes}
         for culprit in located.culprits:
             if cured.isdisjoint(culprit.nodes):
                 names, growth = ([culprit.inside], None) if culprit.inside else (list(culprit.nodes), culprit.growth)
                 parts.append((names, culprit.seconds, growth, culprit.unit))
+                places = [position[name] for name in names if name in position]
+                self.edges.update(
+                    at for at in (min(places, default=0), max(places, default=-1) + 1) if variant.planner.allowed[at]
+                )
         even = np.zeros(size + 1)
         self._growing: list[tuple[np.ndarray, Callable[[float], float]]] = []
         for names, seconds, growth, unit in parts:
