@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -83,7 +84,10 @@ def _compare(source: Path, stages: list[Callable[[], Model]], points: list[dict[
 
 
 def compare_variant(source: Path, graph: Path, profiles: tuple[Profile, ...]) -> Comparison:
-    return _compare(source, [functools.partial(open_variant, source, graph)], profile_points(profiles))
+    """At the two smallest shapes: enough to show a shape that was baked in, where the largest may take minutes."""
+    distinct = {tuple(point.items()): point for point in profile_points(profiles)}.values()
+    points = sorted(distinct, key=lambda point: sum(map(math.prod, point.values())))[:2]
+    return _compare(source, [functools.partial(open_variant, source, graph)], points)
 
 
 def compare_chain(source: Path, pieces: list[Path], profiles: tuple[Profile, ...]) -> Comparison:

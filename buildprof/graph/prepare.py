@@ -78,7 +78,9 @@ class Preparation:
             raise _SetAside("renamed tensors, which the calibration cache knows by name")
         onnx.save(simplified.proto, target)
         try:
-            check = helper.call(until - time.monotonic(), compare_variant, self.model.source, target, self.profiles)
+            check = helper.call(
+                (until - time.monotonic()) * 0.75, compare_variant, self.model.source, target, self.profiles
+            )
         except HelperFailed as problem:
             raise _SetAside(f"could not be checked, since onnxruntime {problem}") from None
         if check.mismatch:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from onnx import NodeProto
+
 from buildprof.graph.dataflow import Dataflow
 from buildprof.graph.model import Model
 from buildprof.graph.walk import all_nodes, subgraphs
@@ -37,10 +39,26 @@ def folding_might_help(result: TrialResult, model: Model) -> bool:
     guilty = [model.nodes[name] for name in guilty_nodes(result, model) if name in model.nodes]
     if not guilty:
         return result.parsed
-    computed = {name for name, node in Dataflow(model).floating.items() if node.op_type != "Constant"}
-    if _UNKNOWN_OP.search(result.error):
-        return all(computed.issuperset(node.output) for node in guilty)
+    flow = Dataflow(model)
+    computed = {name for name, node in flow.floating.items() if node.op_type != "Constant"} - flow.data_dependent(set())
+    if _UNKNOWN_OP.search(result.error):  # then it has to fold away altogether
+        return all(name in computed or name in model.constants for node in guilty for name in node.input if name)
     return any(subgraphs(node) or not computed.isdisjoint((*node.input, *node.output)) for node in guilty)
+
+
+def folding_did_help(result: TrialResult, model: Model, folded: Model) -> bool:
+    """Whether some guilty node is gone, or has more constants among its operands."""
+    guilty = [model.nodes[name] for name in guilty_nodes(result, model) if name in model.nodes]
+
+    def constants(node: NodeProto, owner: Model) -> int:
+        return sum(name in owner.constants for name in node.input)
+
+    return not guilty or any(
+        subgraphs(node)
+        or node.name not in folded.nodes
+        or constants(folded.nodes[node.name], folded) > constants(node, model)
+        for node in guilty
+    )
 
 
 def error_text(result: TrialResult) -> str:

@@ -15,7 +15,7 @@ from buildprof.records.units import format_seconds
 
 from .context import Candidate, Context
 from .curing import cure
-from .failures import describe_failure, error_text, folding_might_help
+from .failures import describe_failure, error_text, folding_did_help, folding_might_help
 from .forms import Forms, same_graph
 from .inquiry import Attempt, Inquiry
 from .locating.locator import Culprit
@@ -114,12 +114,14 @@ class Ladder:
             return "no culprit was located" if nothing_to_rewrite else cannot_reach(step, miss.result.timeline)
         if step.action == "build" and "workspace_bytes" in step.set and miss.result.parsed:
             return None
-        folds_more = (
-            step.action == "build"
-            and not step.set
-            and (step.concedes == "shapes" or miss.variant is self._forms.original)
-        )
-        if folds_more and folding_might_help(miss.result, miss.variant.model):
+        model = miss.variant.model
+        folds = step.action == "build" and not step.set and not step.concedes and miss.variant is self._forms.original
+        # The first test needs no wait for the simplifiers, so that a hopeless model ends at once.
+        if (
+            folds
+            and folding_might_help(miss.result, model)
+            and folding_did_help(miss.result, model, self._variant(step).model)
+        ):
             return None
         return "the build fails, and this would not change that"
 

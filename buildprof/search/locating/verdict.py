@@ -64,22 +64,22 @@ def _op_counts(variant: Variant, positions: Sequence[int]) -> Counter[str]:
     return Counter(variant.flow.working[at].op_type for at in positions)
 
 
-def _modules(names: Sequence[str]) -> tuple[str, ...]:
+def _modules(names: Sequence[str], most: int = _MOST_MODULES) -> tuple[str, ...]:
     """The module paths that PyTorch puts in front of node names, or their common start if there are many."""
     paths = list(dict.fromkeys(path for name in names if (path := name.rpartition("/")[0])))
-    if len(paths) > _MOST_MODULES:
+    if len(paths) > most:
         levels = zip(*(path.split("/") for path in paths), strict=False)
         paths = ["/".join(same[0] for same in itertools.takewhile(lambda it: len(set(it)) == 1, levels))]
     return tuple(filter(None, paths))
 
 
-def _describe(variant: Variant, positions: Sequence[int]) -> str:
+def _describe(variant: Variant, positions: Sequence[int], *, named_by_module: bool = True) -> str:
     ops = [f"{count} {op_type}" for op_type, count in _op_counts(variant, positions).most_common()]
     first, last = variant.name_at(min(positions)), variant.name_at(max(positions))
-    modules = _modules([variant.name_at(at) for at in positions])
+    modules = _modules([variant.name_at(at) for at in positions], 2)
     if len(positions) == 1:
         return f"the node '{first}' ({variant.flow.working[positions[0]].op_type})"
-    place = f"in {listed(modules, 2)}" if modules else f"from '{first}' to '{last}'"
+    place = f"in {' and '.join(modules)}" if modules and named_by_module else f"from '{first}' to '{last}'"
     return f"{counted(len(positions), 'node')} {place} ({listed(ops, 3).replace(' more', ' other kinds')})"
 
 
@@ -139,12 +139,10 @@ def _spread(located: Located, before: Bottleneck, lower_bound: float) -> Bottlen
             (it for it in located.healthy if parts[0].positions[0] in it.positions), key=lambda it: it.seconds
         )
         each = format_seconds(blocks.growth.points[0].seconds / blocks.growth.points[0].count)
-        words.append(
-            f"Its {blocks.count} alike blocks take {each} each alone, and together grow {blocks.growth or 'linearly'}."
-        )
-        words.append(
-            f"In a block, {_describe(variant, parts[0].positions)} cost most: {parts[0].seconds / in_block:.0%}."
-        )
+        growth = f", and their cost grows {blocks.growth}" if str(blocks.growth) else ""
+        words.append(f"Its {blocks.count} alike blocks take {each} each alone{growth}.")
+        dearest = _describe(variant, parts[0].positions, named_by_module=False)
+        words.append(f"In a block, {dearest} cost most: {parts[0].seconds / in_block:.0%}.")
         ops = _ranked(
             [(variant, it.positions, blocks.seconds * it.seconds / in_block, "estimated") for it in parts], blocks.count
         )
