@@ -74,8 +74,8 @@ class Variant:
             )
         return self.written(Part(self.model, self.profiles))
 
-    def written(self, part: Part, span: range = range(0)) -> Piece:
-        path = self.workshop.folder / f"{part.model.digest[:16]}.onnx"
+    def written(self, part: Part, span: range = range(0), *, name: str = "") -> Piece:
+        path = self.workshop.folder / f"{name}{part.model.digest[:16]}.onnx"
         if not path.exists():
             save_model(part.model, path)
         return Piece(Subject(path, part.model.digest, part.profiles, part.model.size), part.model, span)

@@ -38,6 +38,7 @@ from .session import Job, Session, check_positive, default_jobs, memory_limit, s
 StrPath = str | os.PathLike[str]
 DEFAULT_MAX_PIECES = 64
 _BUDGETS_IN_A_DEADLINE, _SHORTEST_DEADLINE = 4, 120.0
+_MEASURE_AHEAD_AFTER = 0.6  # of the budget
 _PREPARATION_SHARE, _SHORTEST_PREPARATION = 0.25, 30.0
 
 
@@ -184,7 +185,7 @@ def _search(run: Session, request: Request, *, simplify: bool, locate: bool, ran
 
     forms = Forms(Variant(job.model, job.profiles, run.workshop()), Future(), prepare)
     if wants_simplified:
-        threading.Thread(target=_get_ready, args=(forms,), daemon=True).start()
+        threading.Thread(target=_prepare, args=(forms,), daemon=True).start()
     else:
         forms.prepared.set_result(forms.original)
     context = Context(
@@ -199,9 +200,13 @@ def _search(run: Session, request: Request, *, simplify: bool, locate: bool, ran
         locate,
     )
     ladder = Ladder(context, request.strategy.steps, forms)
+    # Once a miss looks possible, find the shapes that probes will need.
+    measuring = threading.Timer(_MEASURE_AHEAD_AFTER * job.budget, _measure_ahead, [forms.original])
+    measuring.start()
     try:
         ladder.climb()
     finally:
+        measuring.cancel()
         if ladder.best:
             deliver(run, ladder.best)
     if ladder.inquiry:
@@ -216,15 +221,12 @@ def _search(run: Session, request: Request, *, simplify: bool, locate: bool, ran
     run.journal.emit(RunFinished(outcome))
 
 
-def _get_ready(forms: Forms) -> None:
-    """Runs beside the first trial, which needs nothing from it, and does what the next steps will need."""
-    _measure_ahead(forms.original)
+def _prepare(forms: Forms) -> None:
+    """Runs beside the first trial, which needs nothing from it."""
     try:
         forms.prepared.set_result(forms.prepare(forms.original.profiles))
     except Exception as error:
         forms.prepared.set_exception(error)
-    else:
-        _measure_ahead(forms.prepared.result())
 
 
 def _measure_ahead(variant: Variant) -> None:

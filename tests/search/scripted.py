@@ -22,7 +22,7 @@ RTX = BuilderInfo("rtx", "1.7")
 
 
 class ScriptedGate:
-    """`cost(trial, nodes)` gives seconds, or an error message."""
+    """`cost(trial, nodes)` gives seconds, or an error message. `work` is a kind, or a function of the nodes."""
 
     def __init__(self, cost, work="compiler", jobs=1):
         self.jobs, self.now, self.trials = jobs, 0.0, []
@@ -38,8 +38,9 @@ class ScriptedGate:
                 return future
             seconds = min(cost, trial.limit)
             self.now += seconds / (1 if trial.role == "whole" else self.jobs)
-            layer = "{ForeignNode[a...b]}" if self._work == "compiler" else nodes[0].name
-            timeline = Timeline(layers=(LayerTime(layer, self._work, seconds, 1, True),), work={self._work: seconds})
+            work = self._work(nodes) if callable(self._work) else self._work
+            layer = "{ForeignNode[a...b]}" if work == "compiler" else nodes[0].name
+            timeline = Timeline(layers=(LayerTime(layer, work, seconds, 1, True),), work={work: seconds})
             status = "built" if cost <= trial.limit else "timeout"
             future.set_result(TrialResult(len(self.trials), status, seconds, timeline=timeline))
         return future

@@ -131,6 +131,19 @@ def test_a_failure_that_names_no_node_is_located_and_other_failures_prove_nothin
     assert locate(variant_of(odd_pair()), cost)[0].bottleneck.nodes == ("/Exp",)
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_part_that_takes_another_path_alone_is_built_with_a_healthy_block(variant_of, seed):
+    def work(nodes):
+        return "compiler" if any(node.op_type == "Softmax" for node in nodes) else "pointwise"
+
+    proto, truth = make("needle_gather_add", seed=seed, size=20)
+    gate = ScriptedGate(
+        lambda trial, nodes: healthy(nodes) + exponential(nodes, truth) * (work(nodes) == "compiler"), work
+    )
+    named = set(Climb(gate, variant_of(proto), steps=LOCATE).bottleneck.nodes)
+    assert len(named & truth.must) >= 0.9 * len(truth.must) and len(named - truth.may) <= 2
+
+
 def test_probes_that_all_fail_clear_nothing(variant_of):
     variant = variant_of(plain_transformer(6))
     gate = ScriptedGate(lambda trial, nodes: "no" if "probe" in trial.label else 99 if len(nodes) > 400 else 0.5)

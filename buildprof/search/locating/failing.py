@@ -11,7 +11,6 @@ from buildprof.records.trials import TrialResult
 from .locator import Culprit, Located
 from .narrowing import core_of
 from .probes import OutOfTime, Prober, in_parallel
-from .segments import segments_of
 
 _VARIABLE_PARTS = re.compile(r"\{ForeignNode\[.*?\]\}|0x[0-9a-f]+|\S*[\d/]\S*")
 
@@ -34,7 +33,7 @@ def locate_failure(prober: Prober, whole: TrialResult) -> Located:
     found = Located(prober.variant)
     with contextlib.suppress(OutOfTime):
         # The irregular stretches are quick to try, and the likeliest place.
-        odd = [segment.positions for segment in segments_of(prober.structure) if not segment.period]
+        odd = [segment.positions for segment in prober.segments if not segment.period]
         failing = [nodes for nodes, failed in zip(odd, in_parallel(fails, odd, prober.jobs), strict=True) if failed]
         if failing:
             keep(failing[0])

@@ -225,7 +225,7 @@ class Locator:
     def _look_across_segments(self) -> None:
         """The parts do not add up to the whole, so the cause may lie in how they meet."""
         order, size = self._structure.order, TILE // 2
-        runs = [set(segment.positions) for segment in self._survey.segments if segment.period]
+        runs = [set(segment.positions) for segment in self._prober.segments if segment.period]
         while size < len(order) and self._prober.threshold(order[:size]) <= self._whole_seconds:
             every = (order[at : at + size] for at in range(0, len(order) - size // 2, size // 2))
             windows = [it for it in every if not any({it[0], it[-1]} <= run for run in runs)]
@@ -236,7 +236,7 @@ class Locator:
                     self._found.culprits.append(Culprit(self._prober.variant, slow, weighed.seconds, weighed.basis))
                     self._narrow_to(list(slow), slow)
                     # A chain that is slow where it meets its neighbour would be so wherever it was shortened to.
-                    for chain in (it for it in self._survey.segments if 0 < it.period < BLOCK):
+                    for chain in (it for it in self._prober.segments if 0 < it.period < BLOCK):
                         if len(set(chain.positions).intersection(slow)) >= 3 * chain.period:
                             slow[:] = sorted({*slow, *chain.positions})
                     return

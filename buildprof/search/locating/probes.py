@@ -22,12 +22,13 @@ from buildprof.records.trials import Trial, TrialResult
 from buildprof.records.units import counted
 
 from ..context import Context
+from .segments import BLOCK, segments_of
 
 T = TypeVar("T")
 R = TypeVar("R")
 OUT_OF_PROPORTION = 3.5  # times the healthy rate
 _CLOSE_CALL = 1.25  # a time this near a threshold is measured again
-_NEIGHBOURS = 60  # nodes on each side, enough to hold a transformer layer
+_NEIGHBOURS = 60  # nodes, enough to hold a transformer layer
 
 
 class OutOfTime(Exception):
@@ -107,6 +108,8 @@ class Prober:
         self.rate = calibration.rate  # raised to the model's own, once that is known
         self.inconclusive = 0
         self.compiled = compiled  # the whole model's time went into a ForeignNode
+        self.segments = segments_of(self.structure)
+        self._in_blocks = {at for segment in self.segments if segment.period >= BLOCK for at in segment.positions}
         self._needs_company = False
         self._timings: dict[int, Timing | None] = {}
         self._turns: dict[int, threading.Lock] = {}
@@ -141,7 +144,9 @@ class Prober:
         return least
 
     def result_of(self, positions: Sequence[int], limit: float, *, repeat: bool = False) -> TrialResult:
-        piece = self.variant.written(with_concats_trimmed(self.variant.part(positions)))
+        # In a file of its own: another probe may come to the same part, and discard it sooner.
+        part = with_concats_trimmed(self.variant.part(positions))
+        piece = self.variant.written(part, name=f"probe-{threading.get_ident()}-")
         label = f"probe: {counted(len(positions), 'node')} from {self.variant.name_at(positions[0])}"
         try:
             return self.bench.run(label, piece, limit, repeat=repeat)
@@ -172,8 +177,10 @@ class Prober:
         return timeline.share(*TACTIC_WORK) > 0.5
 
     def _company(self, positions: Sequence[int]) -> list[int]:
+        """Neighbours from the model's repeated blocks. Any others might be a culprit, and be blamed on this part."""
+        if len(self._in_blocks.intersection(positions)) >= _NEIGHBOURS / 2:
+            return []
         order = self.structure.order
         start = order.index(positions[0])
-        before = order[max(0, start - _NEIGHBOURS) : start]
-        after = order[order.index(positions[-1]) + 1 :][:_NEIGHBOURS]
-        return [at for at in (before or after) if at not in positions]
+        sides = order[max(0, start - _NEIGHBOURS) : start], order[start:][: len(positions) + _NEIGHBOURS]
+        return max(([at for at in side if at in self._in_blocks and at not in positions] for side in sides), key=len)

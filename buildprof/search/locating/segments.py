@@ -39,6 +39,10 @@ def segments_of(structure: Structure) -> list[Segment]:
     }
     segments, start = [], 0
     for begin, end, period in [*((it.start, it.stop, it.period) for it in repeats), (len(order), len(order), 0)]:
+        begin = max(begin, start)
+        # A chain's last step may end in an op that the blocks after it have claimed as their own.
+        while 0 < period < BLOCK and (end - begin) % period and kinds[end : end + 1] == [kinds[end - period]]:
+            end += 1
         matches = [at for at in range(start, begin - BLOCK + 1) if tuple(kinds[at : at + BLOCK]) in known]
         familiar = {at + offset for at in matches for offset in range(BLOCK)}
         for _, run in itertools.groupby(range(start, begin), familiar.__contains__):

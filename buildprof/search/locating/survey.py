@@ -13,7 +13,7 @@ from buildprof.records.findings import Basis
 
 from .growth import Growth, Point
 from .probes import Prober, in_parallel
-from .segments import BLOCK, Segment, segments_of
+from .segments import BLOCK, Segment
 
 TILE = 96  # nodes in one probe of an irregular stretch
 _FIRST_PROBE = 6  # nodes
@@ -65,13 +65,12 @@ class Survey:
         self._noise, self._short = unit / 6, _SHORT_LIMIT_UNITS * unit
         # No limit depends on how long the whole build would take.
         self.longest = max(self._short, SHARE_OF_BUDGET_THAT_MATTERS * budget)
-        self.segments = segments_of(self._structure)
         self.costs: list[Cost] = []  # grows as probes end
 
     def run(self) -> None:
         alike: dict[object, list[Segment]] = defaultdict(list)
         tiles = []
-        for segment in self.segments:
+        for segment in self._prober.segments:
             if segment.period:
                 step = sorted(
                     self._structure.fingerprint([at], wired=False) for at in segment.steps(0, 1)[: segment.period]
