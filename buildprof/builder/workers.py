@@ -56,6 +56,11 @@ class Workers:
         kind = _ALIASES.get(choice.kind.lower(), choice.kind.lower())
         if kind not in _KINDS:
             raise InputError(f"'{choice.kind}' is not a builder. {suggest(kind, _KINDS)}")
+        if choice.targets and kind == "tensorrt":
+            raise InputError(
+                "Classic TensorRT builds for the GPU that it runs on. Drop --target, or use --builder rtx."
+            )
+        kind = "rtx" if choice.targets else kind
         self._choice = choice
         self._env = _environment(choice.device)
         self._lock = threading.Lock()

@@ -52,7 +52,10 @@ class Preparation:
             try:
                 model = self._simplify(model, simplifier, until)
                 kept.append(simplifier)
-            except (_SetAside, HelperFailed) as problem:
+            except Exception as error:  # whatever a simplifier hands back, the run can do without it
+                problem = (
+                    error if isinstance(error, _SetAside | HelperFailed) else f"gave an unusable model ({error!r})"
+                )
                 if self.workshop.helper.closed:  # the run has no more use for it
                     break
                 message = f"{simplifier} was set aside: it {problem}. The run goes on without it; nothing needs doing."

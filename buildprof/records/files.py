@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 import re
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,3 +59,11 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_bytes(path: Path, data: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(data)
+
+
+def copy_file(source: Path, target: Path, *, link: bool = False) -> None:
+    with replacing(target) as partial:
+        try:
+            (os.link if link else shutil.copyfile)(source, partial)
+        except OSError:  # not every file system has links
+            shutil.copyfile(source, partial)

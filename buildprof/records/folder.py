@@ -34,7 +34,7 @@ class RunFolder:
 
     @property
     def work(self) -> Path:
-        """Scratch files, which only an unfinished run keeps."""
+        """Scratch files."""
         return self.root / "work"
 
     def log(self, trial: int) -> Path:
@@ -81,6 +81,13 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def clear_work(self, *, keep_engines: bool) -> None:
+        """Engines that were not delivered are worth keeping only for a run that may be resumed."""
+        if keep_engines and any(self.work.glob("*.engine")):
+            self.remove(*(f"{self.work.name}/{path.name}" for path in self.work.iterdir() if path.suffix != ".engine"))
+        else:
+            self.remove(self.work.name)
 
     def remove(self, *names: str) -> None:
         for path in (self.root / name for name in names):

@@ -5,9 +5,12 @@ from __future__ import annotations
 import heapq
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Protocol
 
 from buildprof.graph.variant import Piece, Variant
@@ -51,6 +54,18 @@ class Context:
 
     def run_all(self, trials: Iterable[Trial]) -> list[TrialResult]:
         return [self.result_of(future) for future in [self.gate.start(trial) for trial in trials]]
+
+    @contextmanager
+    def dispensable(self, work: str) -> Iterator[None]:
+        """A graph that trips up an aid must not cost the user their engine."""
+        try:
+            yield
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{Path(place.filename).name}:{place.lineno}"
+            self.report(
+                "internal_error", f"{work} stopped on {error!r} at {where}, and the run went on. Please report this."
+            )
 
     def report(self, code: str, message: str, severity: Literal["note", "warning", "error"] = "warning") -> None:
         self.emit(Found(Finding(code, message, severity)))

@@ -216,7 +216,8 @@ class Ladder:
         if self._context.seconds_left <= 0:
             reason = reason or "the deadline has passed"
         if self.inquiry and not reason:
-            self.inquiry.probe(has_engine=self.fits)
+            with self._context.dispensable("Probing"):
+                self.inquiry.probe(has_engine=self.fits)
         elif reason and not self.fits:
             self._context.emit(StepSkipped(step.name, reason))
 
@@ -224,7 +225,8 @@ class Ladder:
         forms = self._forms
         if self.inquiry and self._culprits:
             variants = list(dict.fromkeys([forms.simplified(self._context), forms.original]))
-            forms.rewritten = cure(self.inquiry.bench(leave_time=False), self._culprits, variants)
+            with self._context.dispensable("Rewriting"):
+                forms.rewritten = cure(self.inquiry.bench(leave_time=False), self._culprits, variants)
         if forms.rewritten:
             self._build(step, later)
         else:

@@ -69,7 +69,7 @@ def build(
     choice = BuilderChoice(
         builder or stored.builder.kind,
         None if builder_python is None else os.fspath(builder_python),
-        parse_targets(target) or stored.builder.targets,
+        parse_targets(target) or (stored.builder.targets if builder in (None, "rtx") else ()),
         device,
         settings.plugins,
     )

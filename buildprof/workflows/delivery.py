@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,7 +11,7 @@ from buildprof.graph.loading import graph_digest
 from buildprof.graph.variant import Piece
 from buildprof.graph.weights import save_model, saved_digest
 from buildprof.records.events import Delivered, DeliveredPiece, Delivery, Found
-from buildprof.records.files import replacing
+from buildprof.records.files import copy_file
 from buildprof.records.findings import Finding
 from buildprof.records.recipe import Recipe, RecipeBuilder, RecipeModel, RecipePiece, write_recipe
 from buildprof.records.trials import TrialResult
@@ -33,7 +32,7 @@ def deliver(session: Session, winner: Candidate, cuts: tuple[str, ...] | None = 
 
     settings = winner.settings
     if settings.calibration_cache:
-        _copy(Path(settings.calibration_cache), root / _CALIBRATION_CACHE)
+        copy_file(Path(settings.calibration_cache), root / _CALIBRATION_CACHE)
         settings = replace(settings, calibration_cache=_CALIBRATION_CACHE)
     recipe = Recipe(
         model=RecipeModel(_relative(job.model.source, root), job.model.source_digest, graph_digest(job.model)),
@@ -80,22 +79,14 @@ def report_cache_use(session: Session) -> None:
 
 def _place(session: Session, name: str, piece: Piece, result: TrialResult) -> DeliveredPiece:
     root, onnx, engine = session.folder.root, f"onnx/{name}.onnx", f"engines/{name}.engine"
-    _copy(session.folder.trial_engine(result.number), root / engine, link=True)
+    copy_file(session.folder.trial_engine(result.number), root / engine, link=True)
     if piece.model.has_data_files:
         save_model(piece.model, root / onnx)  # its data file has to be renamed inside it
     else:
-        _copy(piece.subject.path, root / onnx, link=piece.subject.path.parent == session.folder.work)
+        copy_file(piece.subject.path, root / onnx, link=piece.subject.path.parent == session.folder.work)
     graph = piece.model.proto.graph
     inputs, outputs = (tuple(value.name for value in side) for side in (graph.input, graph.output))
     return DeliveredPiece(onnx, engine, inputs, outputs, result.seconds, result.number)
-
-
-def _copy(source: Path, target: Path, *, link: bool = False) -> None:
-    with replacing(target) as partial:
-        try:
-            (os.link if link else shutil.copyfile)(source, partial)
-        except OSError:  # not every file system has links
-            shutil.copyfile(source, partial)
 
 
 def _relative(path: Path, root: Path) -> str:

@@ -210,7 +210,8 @@ def _search(run: Session, request: Request, *, simplify: bool, locate: bool, ran
         if ladder.best:
             deliver(run, ladder.best)
     if ladder.inquiry:
-        write_reproducer(run, ladder.inquiry, random_weights=random_weights)
+        with context.dispensable("Writing culprit.onnx"):
+            write_reproducer(run, ladder.inquiry, random_weights=random_weights)
     report_cache_use(run)
     outcome: Outcome = "built" if ladder.fits else "failed" if ladder.failed and not ladder.best else "over_budget"
     if outcome == "over_budget" and context.seconds_left <= 0:

@@ -25,6 +25,7 @@ from buildprof.processes.helper import Helper
 from buildprof.records.errors import InputError
 from buildprof.records.events import FORMAT as EVENTS_FORMAT
 from buildprof.records.events import Found, ModelSummary, RunFinished, RunStarted
+from buildprof.records.files import copy_file
 from buildprof.records.findings import Finding
 from buildprof.records.folder import RunFolder
 from buildprof.records.journal import Journal
@@ -119,7 +120,7 @@ def session(
     # Loading matplotlib takes over a second, which can pass during the first build.
     threading.Thread(target=importlib.import_module, args=["buildprof.report.html"]).start()
     with folder.claimed(resume=resume, overwrite=overwrite, inputs=inputs):
-        earlier = _resumable(open_run(folder), job) if resume else None
+        earlier = _resumable(folder, job) if resume else None
         screen = Progress(Console(stderr=True, quiet=not progress, highlight=False))
         journal = Journal(folder.events, _opening(job), job.began, screen.show, earlier)
         gate = LocalGate(workers, folder, journal, jobs=job.jobs, memory=job.memory, until=job.until)
@@ -136,18 +137,22 @@ def session(
             raise
         finally:
             journal.close()
-            if journal.run.outcome != "interrupted":
-                folder.remove(folder.work.name)
+            folder.clear_work(keep_engines=journal.run.outcome in ("interrupted", "over_budget"))
             current.result = write_reports(out)
             if progress:
                 print_verdict(Console(highlight=False), journal.run, out)
 
 
-def _resumable(earlier: Run, job: Job) -> Run:
+def _resumable(folder: RunFolder, job: Job) -> Run:
+    earlier = open_run(folder)
     if earlier.start.model.digest != job.model.source_digest:
         raise InputError("The model is not the one that this run began with. Give another --out, or --overwrite.")
     if str(earlier.start.builder) != str(job.builder):
         raise InputError(f"This run began with {earlier.start.builder}, not {job.builder}. Give another --out.")
+    for piece in earlier.delivery.pieces if earlier.delivery else ():  # so that the gate need not build them again
+        engine = folder.root / "engines" / Path(piece.engine).name
+        if engine.is_file():
+            copy_file(engine, folder.trial_engine(piece.trial), link=True)
     return earlier
 
 

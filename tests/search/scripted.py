@@ -74,4 +74,5 @@ class Climb:
         self.best = self.ladder.best
         self.skipped = {it.step: it.reason for it in self.events if isinstance(it, StepSkipped)}
         self.findings = {it.finding.code: it.finding.message for it in self.events if isinstance(it, Found)}
+        assert "internal_error" not in self.findings, self.findings
         self.bottleneck = next((it.bottleneck for it in reversed(self.events) if isinstance(it, Blamed)), None)

@@ -41,6 +41,8 @@ def test_a_model_that_fits_is_built_once_and_left_unchanged(saved, tmp_path):
     assert path.read_bytes() == before == onnx_of(result)[0].read_bytes()
     assert report == json.loads((result.folder / "report.json").read_bytes())
     assert not (result.folder / "work").exists()
+    resumed = buildprof.diagnose(path, out=result.folder, settings=Settings(fp16=True), target="sm86", resume=True)
+    assert (resumed.outcome, len(resumed.report["trials"]), resumed.engines[0].exists()) == ("built", 1, True)
 
 
 def test_a_build_that_would_take_hours_is_rescued_by_cuts(saved, tmp_path):
