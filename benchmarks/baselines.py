@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,8 +18,8 @@ BLIND_LADDER = Path(__file__).with_name("blind.toml")
 
 def polygraphy_reduce(model, folder, budget, limit):
     """Seconds, how it ended, and the node names that it kept. A build that outlasts the budget counts as bad."""
+    folder = Path(tempfile.mkdtemp(dir=folder))  # it refuses to start beside the files of an earlier reduction
     reduced = folder / "reduced.onnx"
-    reduced.unlink(missing_ok=True)
     tool = [sys.executable, "-c", "from polygraphy.tools._main import main; raise SystemExit(main())"]
     check = plain.command("polygraphy_debug.onnx", budget)
     command = [*tool, "debug", "reduce", str(model), "-o", str(reduced), "--mode", "bisect", "--check", *check]

@@ -79,6 +79,7 @@ class LocalGate:
             running.stopped.set()
 
     def close(self) -> None:
+        self._until = -math.inf  # for a trial that another thread is starting just now
         for trial in list(self.running):
             self.stop(trial)
         self._slots.shutdown()

@@ -84,6 +84,10 @@ class Structure:
         readers = (reader for at in step for name in writes(flow.working[at]) for reader in flow.readers.get(name, ()))
         return next((at for at in readers if at not in step and is_wide_concat(flow.working[at])), None)
 
+    def widely_joined(self, position: int, others: Sequence[int]) -> bool:
+        """Whether many tensors pass between a node and any one of `others`."""
+        return any(self._sources[position].count(at) + self._sources[at].count(position) >= WIDE for at in others)
+
     def is_next_step(self, earlier: Sequence[int], later: Sequence[int]) -> bool:
         """Whether `later` carries on from `earlier` with the same weights, as the steps of an unrolled loop do."""
         carries = any(source in earlier for at in later for source in self._sources[at])

@@ -9,7 +9,7 @@ from buildprof.graph.rewrites.catalogue import REWRITES
 from buildprof.graph.rewriting import rewritten
 from buildprof.graph.variant import CannotSplit, Variant
 
-from .locating.locator import Culprit
+from .locating.located import Culprit
 from .locating.probes import Bench, OutOfTime
 
 _LEAST_SPEED_UP = 2

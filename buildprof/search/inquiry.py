@@ -14,7 +14,8 @@ from .attribution import read_from_log
 from .context import Context
 from .failures import guilty_nodes
 from .locating.failing import locate_failure
-from .locating.locator import Located, Locator
+from .locating.located import Located
+from .locating.locator import Locator
 from .locating.probes import Bench, OutOfTime, Prober
 from .locating.verdict import explain, findings_of
 
@@ -52,6 +53,8 @@ class Inquiry:
         verdict = self.bottleneck.verdict
         if verdict == "region" or not self.attempt.result.parsed:
             return "the builder's error says enough"
+        if self.attempt.result.status == "out_of_memory":
+            return "probes measure time, and it was memory that ran out"
         if verdict == "layers" and not self._context.always_locate:
             return "the log itself timed the slow layers"
         return "the build was not slow" if verdict == "none" and not self._context.always_locate else None

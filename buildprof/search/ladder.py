@@ -18,7 +18,7 @@ from .curing import cure
 from .failures import describe_failure, error_text, folding_did_help, folding_might_help
 from .forms import Forms, same_graph
 from .inquiry import Attempt, Inquiry
-from .locating.locator import Culprit
+from .locating.located import Culprit
 from .skipping import cannot_apply, cannot_reach
 from .splitting import Splitter
 from .strategy import Step
@@ -93,9 +93,9 @@ class Ladder:
         variant = None if step.concedes == "shapes" else self._variant(step)
         if context.seconds_left <= 0:
             return "the deadline has passed"
-        for miss in self._misses if variant and step.action == "build" else ():
-            if variant and miss.settings == self._settings(step) and same_graph(miss.variant, variant):
-                return "it would repeat an earlier trial" if step.set else "simplifying changed nothing"
+        alike = [miss.variant for miss in self._misses if miss.settings == self._settings(step)]
+        if step.action == "build" and variant and any(same_graph(other, variant) for other in alike):
+            return "it would repeat an earlier trial" if step.set else "simplifying changed nothing"
         return None
 
     def _ruled_out(self, step: Step) -> str | None:

@@ -16,7 +16,7 @@ from buildprof.records.units import counted
 from .context import Candidate, Context, wall_seconds
 from .failures import describe_failure
 from .locating.forecast import Forecast
-from .locating.locator import Located
+from .locating.located import Located
 
 _SLACK = 1.3  # pieces of one size differ in cost, so each may overrun its share of the budget by this much
 _ALIKE = 0.9  # pieces that share this much of their ops are taken to cost the same

@@ -19,7 +19,7 @@ from buildprof.records.settings import Settings, describe
 from buildprof.records.units import figure
 from buildprof.search.failures import error_text
 from buildprof.search.inquiry import Inquiry
-from buildprof.search.locating.locator import Culprit
+from buildprof.search.locating.located import Culprit
 
 from .session import Session
 

@@ -16,6 +16,10 @@ from tests.support import model_of
 LOCATE = (Step("as given", model="original"), Step("locate", "locate"))
 
 
+RESIZES = [node.name for node in make("needle_resize_chain", 3, 18, 6)[0].graph.node if node.op_type == "Resize"]
+UPWARDS = set(RESIZES[::2])
+
+
 def healthy(nodes):
     count = sum(node.op_type != "Constant" for node in nodes)
     return 0.1 + 0.003 * count * max(1, count / 800) ** 0.5
@@ -32,6 +36,11 @@ def exponential(nodes, truth):
 
 def additive(nodes, truth):
     return 1.2 * guilty_count(nodes, truth, "Resize")
+
+
+def alternating(nodes, truth):
+    """Only the resizes upwards are slow."""
+    return 3 * sum(node.name in truth.must for node in nodes if node.name in UPWARDS)
 
 
 def fan_in(nodes, truth):
@@ -56,7 +65,9 @@ def locate(variant, cost, steps=LOCATE, **options):
         ("needle_in_branch", 20, [exponential]),
         ("needle_resize_chain", 18, [additive]),
         ("needle_in_loop", 12, [additive]),
+        ("needle_resize_chain", 18, [alternating]),
         ("needle_wide_concat", 200, [fan_in]),
+        ("needle_unbind_stack", 200, [fan_in]),
         ("needle_newton", 256, [only_as_a_whole]),
         ("needle_irregular", 300, [only_as_a_whole]),
         ("two_gather_resize", 18, [exponential, additive]),

@@ -100,6 +100,12 @@ def test_a_rejected_node_that_folds_away_is_no_failure(saved, tmp_path):
     assert (report["outcome"], [trial["status"] for trial in report["trials"]]) == ("built", ["failed", "built"])
 
 
+def test_running_out_of_memory_is_a_finding_that_blames_no_node(saved, tmp_path):
+    report = buildprof.diagnose(saved(model_of(mlp, 2)), out=tmp_path / "run", memory="60M").report
+    assert (report["outcome"], report["trials"][0]["status"]) == ("failed", "out_of_memory")
+    assert codes(report)[0] == "out_of_memory" and report["bottleneck"]["nodes"] == []
+
+
 def test_resuming_repeats_no_finished_trial(saved, tmp_path):
     options = {"out": tmp_path / "run", "strategy": "profile"}
     path = saved(model_of(gather_add, 30))

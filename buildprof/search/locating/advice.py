@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from buildprof.graph.structure import WIDE
 
-from .locator import Culprit
+from .located import Culprit
 
 _DATA_DEPENDENT = ("NonZero", "Range", "Compress", "Unique", "NonMaxSuppression")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from buildprof.records.trials import TrialResult
 
-from .locator import Culprit, Located
+from .located import Culprit, Located
 from .narrowing import core_of
 from .probes import OutOfTime, Prober, in_parallel
 

@@ -13,7 +13,7 @@ from buildprof.graph.variant import Variant
 
 from ..context import wall_seconds
 from .growth import Growth
-from .locator import Located
+from .located import Located
 
 _SAFE_SHARE = 0.85  # of the budget, since a forecast is only that
 _TIGHTENING = 0.88

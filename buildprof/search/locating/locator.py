@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from buildprof.graph.variant import CannotSplit, Variant
-from buildprof.records.findings import Basis
+from buildprof.graph.variant import CannotSplit
 
-from .growth import Growth
+from .located import Culprit, Located
 from .narrowing import first_true, guilty_in
 from .probes import OUT_OF_PROPORTION, OutOfTime, Prober, in_parallel
 from .segments import BLOCK, Segment
@@ -20,44 +18,7 @@ _BLATANT = 15  # times the healthy rate: enough to convict even a part that is m
 _STEEP = 1.7  # healthy layers grow as n^1.5 at worst
 _STEPS_OF_A_LOOP = 16
 _PARTS_OF_A_BLOCK = 4
-_MOST = 0.75
-
-
-@dataclass
-class Culprit:
-    variant: Variant  # the model, or a body inside it
-    positions: list[int]  # narrowed in place, so that it is the best answer so far
-    seconds: float
-    basis: Basis
-    growth: Growth | None = None
-    unit: int = 1  # nodes in one step of `growth`
-    unrolled_steps: int = 0
-    inside: str | None = None  # the model's If or Loop that holds it
-    company: tuple[int, ...] = ()  # nodes without which it may not be slow
-
-    @property
-    def nodes(self) -> tuple[str, ...]:
-        return self.variant.model.user_names(self.variant.flow.working[at].name for at in sorted(self.positions))
-
-    def survives_in(self, other: Variant) -> bool:
-        """Whether another form of the model still has most of these nodes, and of the shape arithmetic behind them."""
-        here, there = (it.flow.with_floating(it.positions_of(self.nodes)) for it in (self.variant, other))
-        return self.inside is not None or there >= _MOST * here
-
-
-@dataclass
-class Located:
-    variant: Variant
-    fixed: float = 0.0
-    culprits: list[Culprit] = field(default_factory=list)
-    healthy: list[Cost] = field(default_factory=list)
-    block_parts: list[Cost] = field(default_factory=list)  # of one block of the costliest healthy run
-    finished: bool = False
-    conclusive: bool = True
-
-    @property
-    def seconds(self) -> float:
-        return self.fixed + sum(it.seconds for it in self.culprits) + sum(it.seconds for it in self.healthy)
+_FEWEST_STEPS_TO_CLEAR = 4
 
 
 class Locator:
@@ -162,14 +123,14 @@ class Locator:
 
     def _narrow_to(self, nodes: Sequence[int], found: list[int]) -> None:
         guilty_in(nodes, self._prober.is_slow, self._prober.jobs, self._structure.kinds, found)
+        # Either end of a wide Split and Concat can be slow by itself, but they are one pattern.
+        found.extend(at for at in nodes if at not in found and self._structure.widely_joined(at, found))
 
     def _narrow_long_stretch(self, run: Segment, head: Sequence[int], culprit: Culprit) -> None:
         """If only the start of an irregular stretch is slow, the growth seen there was no law."""
         if not self._prober.is_slow(run.positions[-len(head) :]):
-            self._narrow_to(
-                run.positions[: 2 * len(head)] if self._prober.is_slow(run.positions[: 2 * len(head)]) else head,
-                culprit.positions,
-            )
+            wider = run.positions[: 2 * len(head)]  # the culprit may reach past the last probe's end
+            self._narrow_to(wider if self._prober.is_slow(wider) else head, culprit.positions)
             weighed = self._survey.weigh(culprit.positions, self._survey.longest)
             culprit.growth = None
             if weighed:
@@ -178,12 +139,14 @@ class Locator:
     def _drop_healthy_tail(self, run: Segment, cost: Cost, culprit: Culprit) -> None:
         """Steps that differ in their shapes may stop being slow further on."""
         slow = [it.count for it in cost.growth.points if it.seconds >= self._prober.threshold(run.steps(0, it.count))]
-        if not slow or self._prober.is_slow(run.steps(run.count - slow[0], run.count)):
+        # Wider than the least that is slow, since cheap and dear steps may alternate.
+        width = max(_FEWEST_STEPS_TO_CLEAR, 2 * slow[0]) if slow else run.count
+        if width >= run.count or self._prober.is_slow(run.steps(run.count - width, run.count)):
             return
-        starts = run.count - slow[0]
-        healthy = first_true(lambda at: not self._prober.is_slow(run.steps(at, at + slow[0])), starts, 1, lambda at: 1)
-        culprit.positions[:] = run.steps(0, healthy - 1 + slow[0])
-        culprit.seconds = cost.growth.seconds(healthy - 1 + slow[0])
+        starts = run.count - width
+        healthy = first_true(lambda at: not self._prober.is_slow(run.steps(at, at + width)), starts, 1, lambda at: 1)
+        culprit.positions[:] = run.steps(0, healthy - 1 + width)
+        culprit.seconds = cost.growth.seconds(healthy - 1 + width)
 
     def _blame_in_every_block(self, cost: Cost, nodes: Sequence[int], culprit: Culprit) -> None:
         guilty: list[int] = []

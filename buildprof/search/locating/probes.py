@@ -14,7 +14,7 @@ from buildprof.examples.catalogue import plain_transformer, single_product
 from buildprof.graph.loading import load_model
 from buildprof.graph.pieces import with_concats_trimmed
 from buildprof.graph.profiles import complete_profiles
-from buildprof.graph.variant import Piece, Variant
+from buildprof.graph.variant import CannotSplit, Piece, Variant
 from buildprof.records.files import write_bytes
 from buildprof.records.settings import Settings
 from buildprof.records.timeline import TACTIC_WORK
@@ -89,6 +89,8 @@ class Bench:
         bench = Bench(self.context, replace(self._settings, calibration_cache=None, int8=False), self.until)
         limit = self.until - self.context.clock()
         tiny, layers = in_parallel(lambda it: bench.run(f"calibration: {it[0]}", it[1].whole(), limit), variants, 1)
+        if not layers.built:
+            raise CannotSplit(f"two healthy layers do not build with these settings ({layers.error[:200]})")
         # A worker's first build is slower than the rest.
         warm = bench.run("calibration: one node again", variants[0][1].whole(), limit, repeat=True)
         unit = max(opaque_seconds(layers), 0.01)
@@ -157,7 +159,7 @@ class Prober:
         company = self._company(positions) if self._needs_company else []
         fixed = self.calibration.fixed + self.healthy(company)
         result = self.result_of([*positions, *company], limit + fixed + 0.001, repeat=repeat)
-        if result.status not in ("built", "timeout", "out_of_memory"):
+        if result.status not in ("built", "timeout"):
             return None
         if self.compiled and self._took_another_path(result):
             if company or not self._company(positions):

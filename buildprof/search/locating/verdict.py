@@ -12,7 +12,7 @@ from buildprof.records.units import counted, figure, format_seconds, listed
 
 from .advice import advice_for
 from .growth import Growth
-from .locator import Culprit, Located
+from .located import Culprit, Located
 from .survey import Cost
 
 _MOST_MODULES = 8

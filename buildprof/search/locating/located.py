@@ -1,0 +1,50 @@
+"""What locating finds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from buildprof.graph.variant import Variant
+from buildprof.records.findings import Basis
+
+from .growth import Growth
+from .survey import Cost
+
+_MOST = 0.75
+
+
+@dataclass
+class Culprit:
+    variant: Variant  # the model, or a body inside it
+    positions: list[int]  # narrowed in place, so that it is the best answer so far
+    seconds: float
+    basis: Basis
+    growth: Growth | None = None
+    unit: int = 1  # nodes in one step of `growth`
+    unrolled_steps: int = 0
+    inside: str | None = None  # the model's If or Loop that holds it
+    company: tuple[int, ...] = ()  # nodes without which it may not be slow
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self.variant.model.user_names(self.variant.flow.working[at].name for at in sorted(self.positions))
+
+    def survives_in(self, other: Variant) -> bool:
+        """Whether another form of the model still has most of these nodes, and of the shape arithmetic behind them."""
+        here, there = (it.flow.with_floating(it.positions_of(self.nodes)) for it in (self.variant, other))
+        return self.inside is not None or there >= _MOST * here
+
+
+@dataclass
+class Located:
+    variant: Variant
+    fixed: float = 0.0
+    culprits: list[Culprit] = field(default_factory=list)
+    healthy: list[Cost] = field(default_factory=list)
+    block_parts: list[Cost] = field(default_factory=list)  # of one block of the costliest healthy run
+    finished: bool = False
+    conclusive: bool = True
+
+    @property
+    def seconds(self) -> float:
+        return self.fixed + sum(it.seconds for it in self.culprits) + sum(it.seconds for it in self.healthy)
