@@ -14,7 +14,7 @@ from .walk import all_nodes, subgraphs, writes
 WIDE = 16  # inputs or outputs of one node
 LEAD_IN = 6  # nodes before a chain that are built with it
 _WEIGHT_BYTES_LIKE_A_NODE = 512 << 10  # copying this much costs the builder about what an ordinary node does
-_LARGEST_SETTING = 16  # a float constant with more elements than this is a weight
+LARGEST_SETTING = 16  # a float constant with more elements is a weight; smaller ones are scales and limits
 
 
 def is_wide_concat(node: NodeProto) -> bool:
@@ -100,7 +100,7 @@ class Structure:
             name = pending.pop()
             tensor = self.flow.model.constants.get(name)
             if tensor is not None:
-                if "FLOAT" in tensor.DataType.Name(tensor.data_type) and tensor_bytes(tensor) > 4 * _LARGEST_SETTING:
+                if "FLOAT" in tensor.DataType.Name(tensor.data_type) and tensor_bytes(tensor) > 4 * LARGEST_SETTING:
                     found.add(name)
             elif name in self.flow.floating:
                 pending.extend(set(self.flow.floating[name].input) - seen)

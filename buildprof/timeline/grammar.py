@@ -26,7 +26,6 @@ LINE = re.compile(
 )
 RUNNER_DONE = ") profiling completed in "
 CACHE_HIT = " got cached result: "
-CACHE_REJECTED = "The timing cache will not be used"
 _RUNNER = re.compile(r"(.*) \((\w*)(?:\[\w+\])?\)\s*", re.DOTALL)
 
 

@@ -6,6 +6,7 @@ import collections
 from dataclasses import dataclass
 
 from buildprof.records.timeline import CacheUse, LayerTime, Timeline, Work
+from buildprof.worker.timing_cache import CACHE_REJECTED
 
 from . import grammar
 from .phases import PhaseStack
@@ -57,7 +58,7 @@ class Tracker:
         if severity == "P":
             self._on_phase(*message.partition(" ")[::2])
         elif severity in "FEW":
-            if grammar.CACHE_REJECTED in message:
+            if CACHE_REJECTED in message:
                 self._cache_rejected = True
             elif severity != "W" and len(self._errors) < _ERRORS_KEPT:
                 self._errors.append(message[:1000])

@@ -7,7 +7,7 @@ from typing import Any
 
 from .stamped_log import StampedLog
 
-REJECTED = "The timing cache will not be used"  # TensorRT's own words, so that one pattern finds both
+CACHE_REJECTED = "The timing cache will not be used"  # TensorRT's own words, so that one pattern finds both
 
 
 class TimingCache:
@@ -17,10 +17,10 @@ class TimingCache:
         self._config, self._path, self._log = config, path, log
         self._cache = config.create_timing_cache(self._stored())
         # TensorRT may hand back a cache that it has just declared unusable.
-        self._rejected = any(REJECTED in error for error in log.errors)
+        self._rejected = any(CACHE_REJECTED in error for error in log.errors)
         if self._cache is None or self._rejected or not config.set_timing_cache(self._cache, ignore_mismatch=False):
             self._rejected = True
-            log.write("W", f"{REJECTED}: this builder does not accept {path}")
+            log.write("W", f"{CACHE_REJECTED}: this builder does not accept {path}")
             self._cache = config.create_timing_cache(b"")
             config.set_timing_cache(self._cache, ignore_mismatch=False)
         log.errors.clear()

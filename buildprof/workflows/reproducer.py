@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from buildprof.graph.model import Model, copy_of
 from buildprof.graph.pieces import Part, with_concats_trimmed
+from buildprof.graph.structure import LARGEST_SETTING
 from buildprof.graph.variant import CannotSplit
 from buildprof.graph.walk import all_tensors
 from buildprof.graph.weights import save_model
@@ -25,7 +26,6 @@ from .session import Session
 
 _MODEL, _TEXT = "culprit.onnx", "culprit.md"
 _BUDGETS_THAT_SHOW_IT = 2
-_LARGEST_SETTING = 16  # smaller constants are scales and limits, on which the problem may depend
 
 
 def write_reproducer(session: Session, inquiry: Inquiry, *, random_weights: bool) -> None:
@@ -65,7 +65,7 @@ def _with_random_weights(model: Model) -> Model:
     def randomized(tensor: TensorProto) -> TensorProto:
         if "FLOAT" not in TensorProto.DataType.Name(tensor.data_type).replace("DOUBLE", "FLOAT"):
             return tensor
-        if np.prod(tensor.dims) <= _LARGEST_SETTING:
+        if np.prod(tensor.dims) <= LARGEST_SETTING:  # the problem may depend on its values
             return tensor
         values = random.uniform(0.01, 0.1, tuple(tensor.dims))  # positive, as scales and variances have to be
         return numpy_helper.from_array(values.astype(helper.tensor_dtype_to_np_dtype(tensor.data_type)), tensor.name)
