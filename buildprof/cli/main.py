@@ -15,14 +15,20 @@ from buildprof.records.errors import InputError
 from buildprof.version import __version__
 
 from .build import build
+from .compare import compare
 from .diagnose import diagnose
+from .doctor import doctor
 from .example import example
+from .explain import explain
+from .inspect import inspect
+from .log import log
 from .report import report
+from .run import run
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGBREAK", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (diagnose, build, report, example):
+for command in (diagnose, build, run, report, log, explain, inspect, compare, doctor, example):
     app.command()(command)
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .checks import EngineCheck
 from .findings import Basis, Bottleneck, Finding
 from .settings import Settings
 from .shapes import Profile
@@ -49,6 +50,9 @@ class Delivery(Struct, frozen=True):
     pieces: tuple[DeliveredPiece, ...]
     rewrites: tuple[str, ...] = ()
     profiles: tuple[Profile, ...] = ()  # the shapes that the engines take
+    check: EngineCheck | None = None
+    cold_seconds: float | None = None  # an estimate for an empty timing cache, when the build had a warm one
+    commands: dict[str, tuple[str, ...]] = {}  # by tool: the equivalent command for each piece
 
 
 class Event(Struct, kw_only=True, tag_field="event"):
@@ -59,7 +63,7 @@ class RunStarted(Event, tag="run_started"):
     """Opens the record, and each resumed part of it."""
 
     format: int
-    command: Literal["diagnose", "build"]
+    command: Literal["diagnose", "build", "log"]
     buildprof: str
     started: str
     system: str
@@ -113,6 +117,12 @@ class Blamed(Event, tag="blamed"):
     bottleneck: Bottleneck
 
 
+class Checked(Event, tag="checked"):
+    """An engine, or a chain of them, has been run or found impossible to run."""
+
+    check: EngineCheck
+
+
 class Delivered(Event, tag="delivered"):
     delivery: Delivery
 
@@ -122,5 +132,14 @@ class RunFinished(Event, tag="run_finished"):
 
 
 AnyEvent = (
-    RunStarted | Found | Simplified | StepSkipped | TrialStarted | TrialFinished | Blamed | Delivered | RunFinished
+    RunStarted
+    | Found
+    | Simplified
+    | StepSkipped
+    | TrialStarted
+    | TrialFinished
+    | Blamed
+    | Checked
+    | Delivered
+    | RunFinished
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from . import events
+from .checks import EngineCheck
 from .findings import Bottleneck, Finding
 from .trials import TrialResult
 
@@ -24,6 +25,7 @@ class Run:
     preparation: list[events.Simplified] = field(default_factory=list)
     skipped: list[events.StepSkipped] = field(default_factory=list)
     bottleneck: Bottleneck = field(default_factory=Bottleneck)
+    checks: list[EngineCheck] = field(default_factory=list)
     delivery: events.Delivery | None = None
     outcome: events.Outcome = "interrupted"  # until the record says otherwise
     seconds: float = 0.0
@@ -34,7 +36,7 @@ class Run:
             case events.RunStarted():
                 # A resumed run keeps its trials and engines, and draws its conclusions anew.
                 self.start, self.outcome = event, "interrupted"
-                self.findings, self.preparation, self.skipped = [], [], []
+                self.findings, self.preparation, self.skipped, self.checks = [], [], [], []
             case events.Found(finding=finding) if finding not in self.findings:
                 self.findings.append(finding)
             case events.Simplified():
@@ -47,6 +49,8 @@ class Run:
                 self.trials[result.number] = TrialRecord(self.trials[result.number].start, result, finished=True)
             case events.Blamed():
                 self.bottleneck = event.bottleneck
+            case events.Checked():
+                self.checks.append(event.check)
             case events.Delivered():
                 self.delivery = event.delivery
             case events.RunFinished():

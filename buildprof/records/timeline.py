@@ -37,6 +37,21 @@ class LayerTime(Struct, frozen=True):
     finished: bool
 
 
+class Stretch(Struct, frozen=True):
+    """An unbroken time spent on one layer, or with nothing logged."""
+
+    name: str
+    work: Work
+    start: float
+    seconds: float
+
+
+class MemorySample(Struct, frozen=True):
+    at: float
+    host_bytes: int | None = None
+    gpu_bytes: int | None = None
+
+
 class CacheUse(Struct, frozen=True):
     """What the log says of the timing cache. None: it does not say."""
 
@@ -56,6 +71,9 @@ class Timeline(Struct, frozen=True):
     work: dict[Work, float] = {}
     cache: CacheUse = CacheUse()
     errors: tuple[str, ...] = ()
+    stretches: tuple[Stretch, ...] = ()  # the longest ones, in order of time
+    silences: tuple[Stretch, ...] = ()
+    memory: tuple[MemorySample, ...] = ()
 
     def share(self, *kinds: Work) -> float:
         total = sum(self.work.values())

@@ -8,7 +8,7 @@ import platform
 import sys
 from typing import Any
 
-from . import configure
+from . import configure, inspecting
 from .channel import Message, Refusal
 from .gpu import Gpu, first_gpu
 from .stamped_log import StampedLog
@@ -27,6 +27,8 @@ class Jobs:
     def handle(self, request: Message) -> Any:
         if request["job"] == "start":
             return self._start(request["kind"], request["targets"], request["plugins"])
+        if request["job"] == "inspect":
+            return inspecting.inspect_engine(self._trt, self._logger, self._log, request)
         with self._log.writing_to(request["log"]):
             return self._build(request)
 

@@ -1,0 +1,27 @@
+"""What running an engine showed."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+CheckStatus = Literal["matches", "differs", "failed", "not_compared", "not_run"]
+
+
+class EngineCheck(Struct, frozen=True, kw_only=True):
+    """Of one engine, or of a chain. `failed`: it did not run. `not_compared`: it ran, but there was no reference."""
+
+    label: str
+    status: CheckStatus
+    trials: tuple[int, ...] = ()  # those that built it
+    build_seconds: float | None = None
+    latency_ms: float | None = None  # the median GPU time, without copies
+    gpu_memory_bytes: int | None = None
+    error: float | None = None  # of the worst output, relative to that output's size
+    tolerance: float | None = None
+    note: str = ""
+
+    @property
+    def wrong(self) -> bool:
+        return self.status in ("differs", "failed")
