@@ -25,10 +25,11 @@ class Rewritten:
     def _edited(self, part: Part) -> Piece:
         return self._source.written(Part(self._edit.applied_to(part.model), part.profiles))
 
-    def probe(self) -> Piece:
-        """The rewritten region with the nodes that lead into it, to be timed."""
+    def probe(self, other_culprits: Collection[str]) -> Piece:
+        """The rewritten region with the healthy nodes that lead into it, to be timed."""
         first = min(self._positions)
-        return self._edited(self._source.part(self._positions.union(range(max(0, first - LEAD_IN), first))))
+        start = max([0, first - LEAD_IN, *(at + 1 for at in self._source.positions_of(other_culprits) if at < first)])
+        return self._edited(self._source.part(self._positions.union(range(start, first))))
 
     def verify(self) -> None:
         """Later layers can hide a wrong region, so the model's own outputs would be a weak check."""

@@ -36,7 +36,8 @@ def cure(bench: Bench, culprits: Sequence[Culprit], variants: Sequence[Variant])
         for variant in variants:
             current = Cure(variant, 0)
             for culprit in culprits:
-                if faster := _faster(bench, culprit, current.variant):
+                others = [name for other in culprits if other is not culprit for name in other.nodes]
+                if faster := _faster(bench, culprit, others, current.variant):
                     current = Cure(faster, current.cured + 1)
                     best = max(best, current, key=lambda it: it.cured)
             if best.cured == len(culprits):
@@ -46,7 +47,7 @@ def cure(bench: Bench, culprits: Sequence[Culprit], variants: Sequence[Variant])
     return best.variant if best.cured else None
 
 
-def _faster(bench: Bench, culprit: Culprit, variant: Variant) -> Variant | None:
+def _faster(bench: Bench, culprit: Culprit, others: Sequence[str], variant: Variant) -> Variant | None:
     context = bench.context
     for name in REWRITES:
         try:
@@ -55,7 +56,7 @@ def _faster(bench: Bench, culprit: Culprit, variant: Variant) -> Variant | None:
                 continue
             # What is still slower than the budget is no use, however slow the culprit was.
             limit = min(culprit.seconds / _LEAST_SPEED_UP, context.budget)
-            if bench.run(f"probe: rewritten with {name}", attempt.probe(), limit).built:
+            if bench.run(f"probe: rewritten with {name}", attempt.probe(others), limit).built:
                 attempt.verify()
                 return attempt.variant
             context.report("rewrite_no_faster", f"The rewrite '{name}' did not build faster, and was left.", "note")
