@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from .checks import EngineCheck
 from .findings import Basis, Bottleneck, Finding
+from .outline import Outline
 from .settings import Settings
 from .shapes import Profile
 from .trials import BuilderInfo, Role, TrialResult
@@ -123,6 +124,12 @@ class Checked(Event, tag="checked"):
     check: EngineCheck
 
 
+class Outlined(Event, tag="outlined"):
+    """The model's map; a later one replaces it."""
+
+    outline: Outline
+
+
 class Delivered(Event, tag="delivered"):
     delivery: Delivery
 
@@ -140,6 +147,7 @@ AnyEvent = (
     | TrialFinished
     | Blamed
     | Checked
+    | Outlined
     | Delivered
     | RunFinished
 )

@@ -15,7 +15,8 @@ from .errors import InputError
 
 DEFAULT_PARENT = Path("buildprof-runs")
 _OWN_NAMES = (
-    *("events.jsonl", "report.html", "report.json", "recipe.json", "calibration.cache"),
+    *("events.jsonl", "report.html", "report.json", "report.md", "trace.json", "layers.csv"),
+    *("recipe.json", "manifest.json", "triton", "calibration.cache"),
     *("culprit.onnx", "culprit.onnx.data", "culprit.md", "engines", "onnx", "logs", "work"),
 )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from . import events
 from .checks import EngineCheck
 from .findings import Bottleneck, Finding
+from .outline import Outline
 from .trials import TrialResult
 
 
@@ -26,6 +27,7 @@ class Run:
     skipped: list[events.StepSkipped] = field(default_factory=list)
     bottleneck: Bottleneck = field(default_factory=Bottleneck)
     checks: list[EngineCheck] = field(default_factory=list)
+    outline: Outline | None = None
     delivery: events.Delivery | None = None
     outcome: events.Outcome = "interrupted"  # until the record says otherwise
     seconds: float = 0.0
@@ -51,6 +53,8 @@ class Run:
                 self.bottleneck = event.bottleneck
             case events.Checked():
                 self.checks.append(event.check)
+            case events.Outlined():
+                self.outline = event.outline
             case events.Delivered():
                 self.delivery = event.delivery
             case events.RunFinished():

@@ -1,0 +1,92 @@
+"""A model's outline: its modules and its slices, each with its share of the build's cost."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from buildprof.records.findings import Bottleneck
+from buildprof.records.outline import Cell, CostSource, Module, Outline, Share
+
+from .model import Model
+from .modules import Group, Modules
+from .sketch import sketch_of
+
+_MOST_MODULES = 600
+_DEEPEST = 8
+_CELLS = 160
+_MOST_SKETCHES = 3
+_OPS_NAMED = 4
+_LONGEST_NAME = 160
+
+
+def outline_of(
+    model: Model,
+    bottleneck: Bottleneck,
+    seconds: Mapping[str, float],
+    source: CostSource | None,
+    cuts: Sequence[str] = (),
+) -> Outline:
+    """`seconds` is each node's build time, and `cuts` the first node of each piece after the first."""
+    modules = Modules(model.proto.graph, frozenset(bottleneck.nodes))
+    tally = _Tally(modules, seconds, {}, cuts)
+    root = modules.descend(Group("", list(range(len(modules.nodes))), 0))
+    _expand(root, modules, tally)
+    regions = [region.nodes for region in bottleneck.regions] or [bottleneck.nodes] * (bottleneck.verdict == "region")
+    sketches = (sketch_of(index, modules.nodes, nodes) for index, nodes in enumerate(regions[:_MOST_SKETCHES]))
+    module = tally.module(root)
+    return Outline(module, tally.cells(root), source if module.share.seconds else None, tuple(filter(None, sketches)))
+
+
+def _expand(root: Group, modules: Modules, tally: _Tally) -> None:
+    """The parts that matter most are divided first, until the outline is full."""
+    order, room = itertools.count(), _MOST_MODULES
+    pending = [((0, 0.0, 0), next(order), 0, root)]
+    while pending and room > 0:
+        *_, level, group = heapq.heappop(pending)
+        group.children = modules.divide(group)
+        room -= len(group.children)
+        for child in group.children if level + 1 < _DEEPEST else ():
+            share = tally.share(child.members)
+            heapq.heappush(pending, ((-share.blamed, -share.seconds, -share.nodes), next(order), level + 1, child))
+
+
+class _Tally:
+    def __init__(
+        self, modules: Modules, seconds: Mapping[str, float], parameters: Mapping[str, int], cuts: Sequence[str]
+    ) -> None:
+        self._modules = modules
+        self._seconds = [seconds.get(name, 0.0) for name in modules.names]
+        self._parameters = [parameters.get(name, 0) for name in modules.names]
+        pieces = {name: number for number, name in enumerate(cuts, 2)}
+        self._cuts = {at: pieces[name] for at, name in enumerate(modules.names) if name in pieces}
+
+    def share(self, members: Sequence[int]) -> Share:
+        return Share(
+            len(members),
+            sum(map(self._parameters.__getitem__, members)),
+            round(sum(map(self._seconds.__getitem__, members)), 4),
+            sum(map(self._modules.blamed.__getitem__, members)),
+            tuple(self._cuts[at] for at in sorted(self._cuts.keys() & members)),
+        )
+
+    def module(self, group: Group) -> Module:
+        ops = Counter(map(self._modules.op_types.__getitem__, group.members)).most_common(_OPS_NAMED)
+        children = tuple(map(self.module, group.children))
+        return Module(group.name[-_LONGEST_NAME:], self.share(group.members), dict(ops), group.copies, children)
+
+    def cells(self, root: Group) -> tuple[Cell, ...]:
+        owner = {at: child.name[-_LONGEST_NAME:] for child in root.children for at in child.members}
+        total = len(root.members)
+        count = min(total, _CELLS)
+        slices = (range(total * index // count, total * (index + 1) // count) for index in range(count))
+        return tuple(
+            Cell(
+                Counter(owner.get(at, "") for at in members).most_common(1)[0][0],
+                self._modules.names[members[0]][-_LONGEST_NAME:],
+                self.share(members),
+            )
+            for members in slices
+        )

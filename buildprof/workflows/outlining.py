@@ -1,0 +1,42 @@
+"""Recording the model's outline, from which the report draws its map."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from buildprof.graph.outline import outline_of
+from buildprof.graph.variant import Variant
+from buildprof.records.events import Outlined
+from buildprof.records.outline import CostSource
+from buildprof.search.context import Candidate
+from buildprof.search.inquiry import Inquiry
+
+from .session import Session
+
+
+def record_outline(session: Session, winner: Candidate | None, inquiry: Inquiry | None) -> None:
+    """Call it once the search has ended, however it ended."""
+    bottleneck = session.journal.run.bottleneck
+    pieces = list(zip(winner.pieces, winner.results, strict=True)) if winner else []
+    seconds: dict[str, float] = {}
+    source: CostSource | None = None
+    if inquiry and (located := inquiry.located) and inquiry.attempt.result.status not in ("failed", "crashed"):
+        healthy = ((located.variant, it.positions, it.seconds) for it in located.healthy)
+        culprits = ((it.variant, it.positions, it.seconds) for it in located.culprits)
+        seconds, source = _shared_out([*healthy, *culprits]), "probes"
+    if not seconds and winner and len(pieces) > 1:
+        seconds = _shared_out((winner.variant, piece.span, result.seconds) for piece, result in pieces)
+        source = "pieces"
+    cuts = [winner.variant.name_at(piece.span.start) for piece, _ in pieces[1:] if piece.span] if winner else []
+    session.journal.emit(Outlined(outline_of(session.job.model, bottleneck, seconds, source, cuts)))
+
+
+def _shared_out(parts: Iterable[tuple[Variant, Sequence[int], float]]) -> dict[str, float]:
+    """A part is timed as a whole, so its time is shared evenly among the user's nodes in it."""
+    by_node: dict[str, float] = defaultdict(float)
+    for variant, positions, seconds in parts:
+        names = variant.model.user_names(variant.flow.working[at].name for at in positions)
+        for name in names:
+            by_node[name] += seconds / len(names)
+    return by_node
