@@ -31,6 +31,7 @@ from buildprof.search.ladder import Ladder
 from buildprof.search.strategy import Concession, Strategy, load_strategy
 
 from .delivery import deliver, report_cache_use
+from .outlining import record_outline
 from .reproducer import write_reproducer
 from .result import Result
 from .session import Job, Session, check_positive, default_jobs, memory_limit, session
@@ -209,6 +210,8 @@ def _search(run: Session, request: Request, *, simplify: bool, locate: bool, ran
         measuring.cancel()
         if ladder.best:
             deliver(run, ladder.best)
+        with context.dispensable("Mapping the model"):
+            record_outline(run, ladder.best, ladder.inquiry)
     if ladder.inquiry:
         with context.dispensable("Writing culprit.onnx"):
             write_reproducer(run, ladder.inquiry, random_weights=random_weights)
