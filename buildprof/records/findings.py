@@ -50,3 +50,5 @@ class Bottleneck(Struct, frozen=True):
     trial: int | None = None  # the trial whose time this explains
     regions: tuple[Suspect, ...] = ()
     estimated_seconds: float | None = None  # of the whole plain build
+    mapped_share: float | None = None  # of the time spent on tactics, how much is in `node_seconds`
+    node_seconds: dict[str, float] = {}  # tactic time by the user's node, slowest first

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
@@ -29,12 +30,16 @@ class Phase(Struct, frozen=True):
     finished: bool
 
 
-class LayerTime(Struct, frozen=True):
+class LayerTime(Struct, frozen=True, omit_defaults=True):
     name: str
     work: Work
     seconds: float
     blocks: int  # how often it was timed or compiled
     finished: bool
+    tactics: int = 0
+    formats: int = 0  # combinations of input and output formats that were tried
+    nodes: tuple[str, ...] = ()  # in the model that was built; of a ForeignNode, often only its two ends
+    precisions: dict[str, float] = {}  # for a ForeignNode: the seconds spent compiling it in each
 
 
 class Stretch(Struct, frozen=True):
@@ -65,6 +70,16 @@ class CacheUse(Struct, frozen=True):
         return bool(self.loaded) and not self.rejected
 
 
+@dataclass(frozen=True)
+class Forecast:
+    """When a running build will end, in seconds from its start."""
+
+    seconds: float  # the best estimate
+    at_least: float  # low enough to stop a build on
+    done: float  # from 0 to 1
+    work: dict[Work, float]  # `seconds`, by kind
+
+
 class Timeline(Struct, frozen=True):
     phases: tuple[Phase, ...] = ()
     layers: tuple[LayerTime, ...] = ()  # slowest first
@@ -74,6 +89,7 @@ class Timeline(Struct, frozen=True):
     stretches: tuple[Stretch, ...] = ()  # the longest ones, in order of time
     silences: tuple[Stretch, ...] = ()
     memory: tuple[MemorySample, ...] = ()
+    forecast: Forecast | None = None  # the last one, if the build was cut short
 
     def share(self, *kinds: Work) -> float:
         total = sum(self.work.values())

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from buildprof.graph.model import Model
-from buildprof.graph.walk import writes
+from buildprof.graph.walk import reads, writes
 from buildprof.records.findings import Basis, Bottleneck, OpCost
-from buildprof.records.timeline import TACTIC_WORK, WORK_NAMES, LayerTime
+from buildprof.records.timeline import TACTIC_WORK, WORK_NAMES, LayerTime, Timeline
 from buildprof.records.trials import TrialResult
 from buildprof.records.units import format_seconds
+from buildprof.timeline.names import nodes_of_layers
 
 _SEPARATORS = re.compile(r"[\s,()\[\]{}'\"|]+|\.\.\.")
-_REFORMATTED = re.compile(r"Optimizer Reformat\((?:<in> -> )?(.*?)(?: -> <out>)?\)$")
 _SHARE_TO_NAME = 0.8  # the slowest nodes that together took this much of the tactic time
 
 
@@ -28,44 +30,92 @@ def nodes_named_in(text: str, names: Container[str]) -> list[str]:
 
 def read_from_log(result: TrialResult, model: Model, *, fits: bool) -> Bottleneck:
     """What the trial's own log can say, with no further builds."""
+    layers = with_model_nodes(result.timeline.layers, model)
+    op_types = {name: node.op_type for name, node in model.nodes.items()}
+    return blame(replace(result, timeline=replace(result.timeline, layers=layers)), op_types, model.origins, fits=fits)
+
+
+def with_model_nodes(layers: Sequence[LayerTime], model: Model) -> tuple[LayerTime, ...]:
+    """The layers with their nodes in `model`: as the parser's lines gave them, or else going by the model's names."""
+    nodes = model.nodes.values()
+    owners = {
+        name: node.name for node in reversed(nodes) for name in reads(node)
+    }  # weights and inputs: who reads first
+    owners.update((name, node.name) for node in nodes if node.op_type != "Constant" for name in writes(node))
+    owners.update((name, name) for name in model.nodes)
+    named = nodes_of_layers([layer.name for layer in layers], owners)
+    return tuple(
+        replace(layer, nodes=tuple(name for name in layer.nodes if name in model.nodes) or named[layer.name])
+        for layer in layers
+    )
+
+
+def blame(
+    result: TrialResult, op_types: Mapping[str, str], origins: Mapping[str, tuple[str, ...]], *, fits: bool
+) -> Bottleneck:
+    """The verdict on a build whose layers know their nodes. `origins` gives the user's nodes behind each."""
     timeline = result.timeline
-    ops, by_node = _costs(timeline.layers, model)
+    ops, by_node = _costs(timeline.layers, op_types)
+    tactic_seconds = sum(timeline.work.get(kind, 0.0) for kind in TACTIC_WORK)
+    found = Bottleneck(
+        ops=ops,
+        trial=result.number,
+        mapped_share=round(min(1.0, sum(by_node.values()) / tactic_seconds), 3) if tactic_seconds else None,
+        node_seconds=_by_user_node(by_node, origins),
+    )
     main = timeline.main_work
     where = f"{timeline.share(main):.0%} of the time went into {WORK_NAMES[main]}"
     if fits:
-        return Bottleneck("none", ops=ops, explanation=f"The build fits the budget; {where}.", trial=result.number)
+        return replace(found, verdict="none", explanation=f"The build fits the budget; {where}.")
     if timeline.share(*TACTIC_WORK) >= 0.5 and by_node:
-        slowest, total = [], sum(by_node.values())
-        for name in sorted(by_node, key=lambda name: -by_node[name]):
-            slowest.append(name)
-            if sum(map(by_node.__getitem__, slowest)) >= _SHARE_TO_NAME * total:
-                break
         layer = timeline.layers[0]
         explanation = (
             f"{timeline.share(*TACTIC_WORK):.0%} of the time went into timing tactics, most of it {WORK_NAMES[main]}. "
             f"The slowest layer was {layer.name[:200]} ({format_seconds(layer.seconds)})."
         )
-        return Bottleneck("layers", model.user_names(slowest), None, ops, explanation, result.number)
+        nodes = tuple(dict.fromkeys(name for node in _slowest(by_node) for name in origins.get(node, ())))
+        return replace(found, verdict="layers", nodes=nodes, explanation=explanation)
     silent = ", and the log names no op inside one" if main == "compiler" else ""
-    return Bottleneck("unknown", ops=ops, explanation=f"{where}{silent}.", trial=result.number)
+    return replace(found, explanation=f"{where}{silent}.{_recompiled(timeline)}")
 
 
-def _costs(layers: tuple[LayerTime, ...], model: Model) -> tuple[tuple[OpCost, ...], dict[str, float]]:
-    writer = {name: node.name for node in model.nodes.values() for name in writes(node)}
+def _slowest(by_node: Mapping[str, float]) -> list[str]:
+    slowest, wanted = [], _SHARE_TO_NAME * sum(by_node.values())
+    for name in sorted(by_node, key=lambda name: -by_node[name]):
+        slowest.append(name)
+        if (wanted := wanted - by_node[name]) <= 0:
+            break
+    return slowest
+
+
+def _by_user_node(by_node: Mapping[str, float], origins: Mapping[str, tuple[str, ...]]) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for node, spent in by_node.items():
+        for name in origins.get(node, ()):
+            seconds[name] += spent / len(origins[node])
+    return {name: round(spent, 3) for name, spent in sorted(seconds.items(), key=lambda it: -it[1]) if spent >= 0.001}
+
+
+def _recompiled(timeline: Timeline) -> str:
+    layer = next((layer for layer in timeline.layers if layer.work == "compiler"), None)
+    if not layer or len(layer.precisions) < 2:
+        return ""
+    each = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in layer.precisions.items())
+    return f" The slowest ForeignNode was compiled once per precision: {each}."
+
+
+def _costs(layers: Sequence[LayerTime], op_types: Mapping[str, str]) -> tuple[tuple[OpCost, ...], dict[str, float]]:
     by_node: dict[str, float] = defaultdict(float)
     by_type: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     bases: dict[str, Basis] = {}
     for layer in layers:
-        if tensor := _REFORMATTED.match(layer.name):
-            nodes = [writer[tensor[1]]] if tensor[1] in writer else []
-        else:
-            # A ForeignNode's name gives only its ends, and sharing its time out would be invention.
-            nodes = [] if layer.work == "compiler" else nodes_named_in(layer.name, model.nodes)
+        # The log does not time a ForeignNode's members, and sharing its time out would be invention.
+        nodes = () if layer.work == "compiler" else layer.nodes
         for node in nodes:
             by_node[node] += layer.seconds / len(nodes)
         unmapped = {"compiler": "ForeignNode", "reformat": "(reformat)"}.get(layer.work, "(unnamed layer)")
         for member in nodes or [layer.name]:
-            op_type = model.nodes[member].op_type if nodes else unmapped
+            op_type = op_types.get(member, unmapped) if nodes else unmapped
             by_type[op_type][member] += layer.seconds / max(1, len(nodes))
             if len(nodes) > 1:  # a fused layer's time is shared evenly
                 bases[op_type] = "estimated"

@@ -1,4 +1,4 @@
-"""The lines of TensorRT's log that say where time goes, from 8.6 to 11 and in TensorRT-RTX."""
+"""The lines of TensorRT's log that say where time goes, from 7 to 11 and in TensorRT-RTX."""
 
 from __future__ import annotations
 
@@ -10,23 +10,34 @@ from buildprof.records.timeline import Work
 LINE = re.compile(
     r"-+ Timing Runner: (?P<runner>.*)"
     r"|=+ Computing costs for(?P<costs>.*)"
-    r"|(?P<reformats>=+ Computing reformatting costs)"
-    r"|(?P<formats>\*+ Autotuning )"
+    r"|=+ Computing reformatting costs(?P<reformats>:?)"
+    r"|\*+ Autotuning (?P<formats>.*)"
     r"|(?P<chosen>>+ Chose Runner Type)"
-    r"|(?P<graph_built>Graph construction completed)"
-    r"|(?P<profile>Constructing optimization profile)"
+    r"|Parsing node: (?P<node>.*)"
+    r"|Registering (?:layer|tensor): (?P<registered>.*)"
+    r"|ForeignNode (?P<members>.* metadata: .*)"
+    r"|(?P<graph_built>Graph construction completed|Original: \d+ layers)"
+    r"|After (?:concat removal|Myelin optimization): (?P<layer_count>\d{1,9}) layers"
+    r"|(?P<copy>Running: CastToCopyTransform|Generating copy for)"
+    r"|Constructing optimization profile(?P<profile>.*)"
+    r"|\[MemUsage(?:Change|Snapshot)\](?! TensorRT-managed)(?P<memory>.*)"
     r"|(?P<tactics_done>Formats and tactics selection completed)"
     r"|(?P<compiling>Number of target compute capabilities|Compiler backend is used during engine build)"
     r"|(?P<compiled>Subgraph compilation completed)"
     r"|(?P<engine_done>Engine generation completed)"
-    r"|Loaded (?P<cache_loaded>\d+) timing cache entries"
-    r"|Serialized (?P<cache_saved>\d+) timing cache entries"
-    r"|Deleting timing cache: \d+ entries, (?:served )?(?P<cache_hits>\d+) hits",
+    r"|Loaded (?P<cache_loaded>\d{1,9}) timing cache entries"
+    r"|Serialized (?P<cache_saved>\d{1,9}) timing cache entries"
+    r"|Deleting timing cache: \d+ entries, (?:served )?(?P<cache_hits>\d{1,12}) hits",
     re.DOTALL,
 )
+TACTIC = ("Tactic: ", "Tactic Name: ", "Fast skip Tactic")
+FIRST_TACTIC_TAKEN = "Rest of the tactics are skipped."
 RUNNER_DONE = ") profiling completed in "
 CACHE_HIT = " got cached result: "
 _RUNNER = re.compile(r"(.*) \((\w*)(?:\[\w+\])?\)\s*", re.DOTALL)
+_PROFILE = re.compile(r"\[(\d{1,4})/(\d{1,4})\]")
+_MEMORY = re.compile(r"CPU (\d{1,9})(?: MiB)?, GPU (\d{1,9}) \(?MiB")
+_PRECISIONS = {"Int8(": "int8", "FP8(": "fp8", "BFloat16(": "bf16", "Half(": "fp16"}
 
 
 def split_runner(text: str) -> tuple[str, str]:
@@ -42,8 +53,25 @@ def is_foreign(layer: str) -> bool:
 def work_of(layer: str, runner_kind: str) -> Work:
     if is_foreign(layer):
         return "compiler"
-    if layer.startswith("Optimizer Reformat"):
+    if layer.startswith("Optimizer Reformat") or runner_kind.endswith("Reformat"):
         return "reformat"
     if "onvolution" in runner_kind:
         return "convolution"
     return "pointwise" if runner_kind.startswith("PointWise") else "other_tactics"
+
+
+def precision_of(formats: str) -> str:
+    """The narrowest type in a combination of formats, such as `Int32(1) -> Half(768,1)`."""
+    return next((name for word, name in _PRECISIONS.items() if word in formats), "fp32")
+
+
+def profiles_after(text: str) -> int:
+    """How many optimization profiles follow the one that `number 0 [1/3].` announces."""
+    match = _PROFILE.search(text)
+    return max(0, int(match[2]) - int(match[1])) if match else 0
+
+
+def memory_in(text: str) -> tuple[int, int] | None:
+    """Host and GPU bytes in use."""
+    match = _MEMORY.search(text)
+    return (int(match[1]) << 20, int(match[2]) << 20) if match else None

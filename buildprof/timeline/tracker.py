@@ -2,46 +2,43 @@
 
 from __future__ import annotations
 
-import collections
-from dataclasses import dataclass
-
-from buildprof.records.timeline import CacheUse, LayerTime, Timeline, Work
+from buildprof.records.timeline import CacheUse, Forecast, Timeline
 from buildprof.worker.timing_cache import CACHE_REJECTED
 
 from . import grammar
+from .forecast import Progress
+from .highlights import SHORTEST_SILENCE, Highlights, stretch
+from .ledger import Ledger
+from .network import ParsedNetwork
 from .phases import PhaseStack
 
 BUILDING = "Building engine"
 COMPILING = "Compiling a ForeignNode"
+_TIMING_LAYERS = "Timing graph nodes"
+_TIMING_REFORMATS = "Timing tensor reformats"
 _ERRORS_KEPT = 10
 # For a builder with no progress monitor: the phases that a line opens, outermost first.
 _PHASES_FROM_LINES = {
     "graph_built": ("Optimizing graph",),
-    "profile": ("Timing tactics", "Timing graph nodes"),
+    "profile": ("Timing tactics", _TIMING_LAYERS),
     "tactics_done": ("Generating the engine",),
     "engine_done": ("Serializing",),
 }
-
-
-@dataclass
-class _Layer:
-    work: Work
-    seconds: float = 0.0
-    blocks: int = 0
 
 
 class Tracker:
     def __init__(self) -> None:
         self.now = 0.0
         self.done = False  # the engine exists, and what follows is not build time
-        self.layer = ""  # the one being timed or compiled
+        self.network = ParsedNetwork()
+        self.progress: Progress | None = None
+        self._highlights = Highlights()
+        self._ledger = Ledger(self._highlights)
         self._phases = PhaseStack()
         self._monitored = False
-        self._stage: Work = "parsing"
-        self._work: dict[Work, float] = collections.defaultdict(float)
-        self._layers: dict[str, _Layer] = {}
-        # Kernels are generated before the line that names their layer, so that time waits here for the name.
-        self._lead_in: float | None = None
+        self._last_message = ""
+        self._layer_count = 0
+        self._copies = 0  # layers that are timed with the reformats
         self._uncompiled: dict[str, None] = {}  # TensorRT-RTX names its ForeignNodes first, and compiles them later
         self._cache: dict[str, int] = {}
         self._cache_rejected = False
@@ -51,11 +48,26 @@ class Tracker:
     def phase(self) -> str:
         return self._phases.current
 
+    @property
+    def layer(self) -> str:
+        """The one being timed or compiled."""
+        return self._ledger.layer
+
     def feed(self, at: float, severity: str, message: str) -> None:
+        ledger = self._ledger
         if at > self.now and not self.done:
-            self._charge(at - self.now)
+            if at - self.now >= SHORTEST_SILENCE:
+                self._highlights.silence(ledger.layer or self._last_message, ledger.doing, self.now, at)
+            ledger.charge(at - self.now, at)
             self.now = at
-        if severity == "P":
+        self._last_message = message
+        if message.startswith(grammar.TACTIC):
+            timed = not message.endswith(grammar.FIRST_TACTIC_TAKEN)
+            if timed:
+                ledger.tactic()
+            if self.progress:
+                self.progress.tactic(timed=timed)
+        elif severity == "P":
             self._on_phase(*message.partition(" ")[::2])
         elif severity in "FEW":
             if CACHE_REJECTED in message:
@@ -65,21 +77,13 @@ class Tracker:
         elif match := grammar.LINE.match(message):
             assert match.lastgroup
             self._on_line(match.lastgroup, match[match.lastgroup])
-        elif self.layer and grammar.RUNNER_DONE in message:
-            self._uncompiled.pop(self.layer, None)
-            self.layer = ""
+        elif self.network.node:
+            self.network.read(message)
+        elif ledger.layer and grammar.RUNNER_DONE in message:
+            self._uncompiled.pop(ledger.layer, None)
+            ledger.layer = ""
         elif grammar.CACHE_HIT in message:
             self._cache["cache_hits"] = self._cache.get("cache_hits", 0) + 1
-
-    def _charge(self, seconds: float) -> None:
-        if self.layer:
-            layer = self._layers[self.layer]
-            layer.seconds += seconds
-            self._work[layer.work] += seconds
-        elif self._lead_in is not None:
-            self._lead_in += seconds
-        else:
-            self._work[self._stage] += seconds
 
     def _on_phase(self, action: str, name: str) -> None:
         if action == "done":
@@ -87,41 +91,81 @@ class Tracker:
         elif action == "finish":
             self._phases.finish(name, self.now)
             if name == BUILDING:
-                self._leave_layer()
+                self._ledger.leave(self.now)
         elif name == BUILDING and self.phase != BUILDING:
-            self._stage = "graph"
+            self._ledger.stage = "graph"
             self._phases.start(name, self.now)
         else:
             self._monitored |= bool(self.phase)
             self._phases.start(name, self.now)
 
     def _on_line(self, kind: str, text: str) -> None:
-        if kind.startswith("cache_"):
+        if kind == "node":
+            self.network.start_node(text)
+        elif kind == "registered":
+            self.network.register(text)
+        elif kind == "members":
+            self.network.list_members(text)
+        elif kind.startswith("cache_"):
             self._cache.setdefault(kind, int(text))
-        elif kind == "runner":
-            self._enter_layer(*grammar.split_runner(text))
-            if grammar.is_foreign(self.layer):
-                self._uncompiled[self.layer] = None
-        elif kind in ("costs", "formats", "reformats", "chosen"):
-            self.layer, self._lead_in = "", self._lead_in or 0.0
-        elif kind == "compiling" and not self.layer and self._uncompiled and self._stage == "other":
-            name = next(iter(self._uncompiled))
-            del self._uncompiled[name]
-            self.layer = name
-            self._phases.start(COMPILING, self.now)
+        elif kind == "memory":
+            if in_use := grammar.memory_in(text):
+                self._highlights.memory(self.now, *in_use)
+        elif kind == "layer_count":
+            self._layer_count = int(text)
+        elif kind == "copy":
+            self._copies += 1
+        else:
+            self.network.node = ""
+            self._on_search_line(kind, text)
+            if not self._monitored:
+                self._infer_phase(kind)
+
+    def _on_search_line(self, kind: str, text: str) -> None:
+        ledger, progress, now = self._ledger, self.progress, self.now
+        if kind == "runner":
+            name, runner = grammar.split_runner(text)
+            work = grammar.work_of(name, runner)
+            ledger.enter(name, work, now)
+            if work == "compiler":
+                self._uncompiled[name] = None
+            if progress:
+                progress.timing(name, work)
+        elif kind == "formats":
+            precision = grammar.precision_of(text)
+            ledger.next_formats(precision)
+            if progress:
+                progress.next_combination(precision, now)
+        elif kind in ("costs", "reformats", "chosen"):
+            ledger.await_layer()
+            if progress and kind == "costs":
+                progress.next_layer(now)
+            elif progress and kind == "reformats":
+                progress.reformats(now, new_tensor=not text)
+        elif kind == "compiling" and not ledger.layer and self._uncompiled and ledger.stage == "other":
+            ledger.layer = next(iter(self._uncompiled))
+            del self._uncompiled[ledger.layer]
+            self._phases.start(COMPILING, now)
         elif kind == "compiled" and self.phase == COMPILING:
-            self._phases.finish(COMPILING, self.now)
-            self.layer = ""
-        elif kind in ("profile", "tactics_done", "engine_done"):
-            self._leave_layer()
-            self._stage = "other_tactics" if kind == "profile" else "other"
-        if not self._monitored:
-            self._infer_phase(kind)
+            self._phases.finish(COMPILING, now)
+            ledger.layer = ""
+        elif kind == "profile":
+            ledger.leave(now)
+            ledger.stage = "other_tactics"
+            layers = max(0, self._layer_count - self._copies)
+            self.progress = Progress(self.network, layers, now, grammar.profiles_after(text))
+        elif kind in ("tactics_done", "engine_done"):
+            ledger.leave(now)
+            ledger.stage = "other"
+            if progress and kind == "tactics_done":
+                progress.finish(now)
+            elif kind == "engine_done":  # another backend strategy may follow, with a graph of its own
+                self._copies = 0
 
     def _infer_phase(self, kind: str) -> None:
-        if kind == "reformats" and self.phase == "Timing graph nodes":
+        if (kind, self.phase) in (("reformats", _TIMING_LAYERS), ("costs", _TIMING_REFORMATS)):
             self._phases.finish(self.phase, self.now)
-            self._phases.start("Timing tensor reformats", self.now)
+            self._phases.start(_TIMING_LAYERS if kind == "costs" else _TIMING_REFORMATS, self.now)
         elif kind in _PHASES_FROM_LINES:
             if not self.phase:
                 self._phases.start(BUILDING, self.now)
@@ -129,37 +173,30 @@ class Tracker:
             for name in _PHASES_FROM_LINES[kind]:
                 self._phases.start(name, self.now)
             if kind == "graph_built":
-                self._stage = "graph"
+                self._ledger.stage = "graph"
 
-    def _enter_layer(self, name: str, runner_kind: str) -> None:
-        layer = self._layers.setdefault(name, _Layer(grammar.work_of(name, runner_kind)))
-        layer.blocks += 1
-        self.layer = name
-        self._charge(self._lead_in or 0.0)
-        self._lead_in = 0.0
-
-    def _leave_layer(self) -> None:
-        lead_in, self._lead_in, self.layer = self._lead_in, None, ""
-        self._charge(lead_in or 0.0)
+    def forecast(self, now: float) -> Forecast | None:
+        """When the build will end, or None where that cannot be told. Cheap, and safe to call from any thread."""
+        progress, now = self.progress, max(now, self.now)
+        if not progress or self.done or (self._ledger.stage == "other" and (self._uncompiled or self.layer)):
+            return None
+        return progress.forecast(now, self._ledger.work(now - self.now))
 
     def timeline(self, end: float | None = None) -> Timeline:
         """The build so far. A build that was cut short at `end` spent its last silence on what it was doing."""
         silence = 0.0 if end is None or self.done else max(0.0, end - self.now)
-        work: dict[Work, float] = dict(self._work)
-        doing = self._layers[self.layer].work if self.layer else self._stage
-        work[doing] = work.get(doing, 0.0) + silence + (self._lead_in or 0.0)
-        layers = [
-            LayerTime(
-                name, it.work, round(it.seconds + silence * (name == self.layer), 3), it.blocks, name != self.layer
-            )
-            for name, it in self._layers.items()
-        ]
+        ledger = self._ledger
+        last_silence = stretch(ledger.layer or self._last_message, ledger.doing, self.now, self.now + silence)
         return Timeline(
             phases=self._phases.phases(self.now + silence),
-            layers=tuple(sorted(layers, key=lambda layer: -layer.seconds)),
-            work={kind: round(seconds, 3) for kind, seconds in work.items() if seconds},
+            layers=ledger.layers(silence, self.network),
+            work=ledger.work(silence),
             cache=self._cache_use(),
             errors=tuple(self._errors),
+            stretches=ledger.stretches(self.now, silence),
+            silences=self._highlights.silences(last_silence),
+            memory=self._highlights.samples(),
+            forecast=None if end is None else self.forecast(end),
         )
 
     def _cache_use(self) -> CacheUse:

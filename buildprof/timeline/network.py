@@ -1,0 +1,75 @@
+"""What the ONNX parser's own log lines tell of the network: who owns each name, and which nodes are alike."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Collection
+
+from .names import nodes_of_layers
+
+_REGISTERED = re.compile(r" for ONNX (?:node|tensor): | required by ONNX-TRT")
+_SHAPE = re.compile(r"-> (\([-\d, ]*\)\[\w+\])")
+_MEMBER = re.compile(r"\[ONNX Layer: ([^\x1e\x1f]*?)\](?=$|[\x1e\x1f]|\[ONNX Layer: )")
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+_NO_WORK = ("Constant", "Identity")
+_MOST_NAMES = 400_000  # bounds the memory that an endless log can take
+
+
+class ParsedNetwork:
+    def __init__(self) -> None:
+        self.node = ""  # the one being parsed
+        self.op_types: dict[str, str] = {}
+        # Nodes of one type with the same shapes are timed once; the timing cache answers for the rest.
+        self.convolutions: dict[str, int] = {}  # node -> a number that it shares with those like it
+        self.distinct_convolutions = 0
+        self._kinds: set[int] = set()
+        self._distinct_by_position = [0]
+        self._op_type = ""
+        self._inputs = ""
+        self._owners: dict[str, str] = {}
+        self._members: dict[str, tuple[str, ...]] = {}
+
+    def start_node(self, text: str) -> None:
+        name, _, op_type = text.rpartition(" [")
+        self.node, self._op_type, self._inputs = name, op_type.rstrip("] "), ""
+        if len(self._owners) >= _MOST_NAMES:
+            self.node = ""
+        elif name:
+            self._owners[name], self.op_types[name] = name, sys.intern(self._op_type)
+
+    def register(self, text: str) -> None:
+        if self.node:
+            for name in filter(None, _REGISTERED.split(text, 1)):  # TensorRT's name, and the model's
+                self._owners.setdefault(name, self.node)
+
+    def read(self, message: str) -> None:
+        """Any other line that is logged while a node is parsed."""
+        if "] inputs: " in message:
+            self._inputs = message
+            for operand in message.partition("] inputs: [")[2].split("], [")[:8]:
+                self._owners.setdefault(operand.partition(" -> ")[0], self.node)  # the network's own inputs
+        elif "] outputs: " in message:
+            if self._op_type not in _NO_WORK and ("FLOAT" in message or "HALF" in message):  # not shape arithmetic
+                self._count(hash((self._op_type, *_SHAPE.findall(self._inputs), *_SHAPE.findall(message))))
+            self.node = ""
+
+    def _count(self, kind: int) -> None:
+        if self._op_type in _CONVOLUTIONS:
+            self.convolutions[self.node] = kind
+            self.distinct_convolutions += kind not in self._kinds
+        self._kinds.add(kind)
+        self._distinct_by_position.append(len(self._kinds))
+
+    def list_members(self, text: str) -> None:
+        name, _, members = text.partition(" metadata: ")
+        self._members[name] = tuple(dict.fromkeys(_MEMBER.findall(members.rstrip(" "))))
+
+    def novelty_before(self, position: float) -> float:
+        """The share of all distinct nodes that first appear before this fraction of the network."""
+        counts = self._distinct_by_position
+        return counts[round(position * (len(counts) - 1))] / counts[-1] if counts[-1] else position
+
+    def nodes_of(self, layers: Collection[str]) -> dict[str, tuple[str, ...]]:
+        named = nodes_of_layers(layers, self._owners)
+        return {layer: self._members.get(layer) or nodes for layer, nodes in named.items()}
