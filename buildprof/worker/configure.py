@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
-import re
+import platform
 from typing import Any
 
 from .channel import Message, Refusal
+from .gpu import first_gpu
+from .network import apply_to_network as apply_to_network
+from .network import member
 
-_FLAGS = {"fp16": "FP16", "bf16": "BF16", "int8": "INT8", "fp8": "FP8"}
+_FLAGS = {
+    "fp16": "FP16",
+    "bf16": "BF16",
+    "int8": "INT8",
+    "fp8": "FP8",
+    "int4": "INT4",
+    "sparsity": "SPARSE_WEIGHTS",
+    "refit": "REFIT",
+    "version_compatible": "VERSION_COMPATIBLE",
+    "gpu_fallback": "GPU_FALLBACK",
+}
 _CONFIG_FIELDS = {
     "optimization_level": "builder_optimization_level",
     "max_tactics": "max_num_tactics",
     "timing_iterations": "avg_timing_iterations",
+    "max_aux_streams": "max_aux_streams",
 }
-_LAYER_TYPES = {"fp32": "FLOAT", "fp16": "HALF", "bf16": "BF16", "int8": "INT8", "fp8": "FP8"}
+_CONFIG_ENUMS = {
+    "profiling_verbosity": ("profiling_verbosity", "ProfilingVerbosity"),
+    "hardware_compatibility": ("hardware_compatibility_level", "HardwareCompatibilityLevel"),
+    "runtime_platform": ("runtime_platform", "RuntimePlatform"),
+    "tiling_level": ("tiling_optimization_level", "TilingOptimizationLevel"),
+}
+_TILING_LEVELS = ("NONE", "FAST", "MODERATE", "FULL")
+_DLA = ("dla_core", "gpu_fallback", "dla_standalone", "layer_devices")
+_NAMED_BUT_UNUSABLE_ON_RTX = ("version_compatible", "hardware_compatibility", "input_formats", "output_formats")
+_PREVIEWS_THAT_BECAME_THE_RULE = ("_0805", "_0806")
 
 
 def missing_settings(trt: Any, config: Any, times_tactics: bool) -> list[str]:
@@ -21,14 +44,22 @@ def missing_settings(trt: Any, config: Any, times_tactics: bool) -> list[str]:
     present = {
         **{name: hasattr(trt.BuilderFlag, flag) for name, flag in _FLAGS.items()},
         **{name: hasattr(config, field) for name, field in _CONFIG_FIELDS.items()},
+        **{name: hasattr(trt, enum) for name, (_, enum) in _CONFIG_ENUMS.items()},
         # A builder with no FP16 flag is always strongly typed.
         "strongly_typed": hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
         or not hasattr(trt.BuilderFlag, "FP16"),
         "precision_constraints": constraints,
         "layer_precisions": constraints,
+        "layer_output_types": constraints,
+        "tensor_ranges": hasattr(trt.BuilderFlag, "INT8"),
         "calibration_cache": hasattr(trt, "IInt8EntropyCalibrator2"),
         "timing_cache": times_tactics,
     }
+    if not times_tactics or platform.machine() != "aarch64":  # only Jetson and DRIVE boards have a DLA
+        present.update(dict.fromkeys(_DLA, False))
+    if not times_tactics:
+        present.update(dict.fromkeys(_NAMED_BUT_UNUSABLE_ON_RTX, False))
+        present["refit"] = present["refit"] and first_gpu() is not None  # without one, such a build fails
     return [name for name, found in present.items() if not found]
 
 
@@ -60,6 +91,38 @@ def apply_settings(trt: Any, builder: Any, config: Any, settings: Message) -> No
         if not config.set_tactic_sources(sum(bits.get(name, 0) for name in set(settings["tactic_sources"]))):
             raise Refusal("TensorRT refused these tactic sources.")
     builder.max_threads = settings["threads"] or 1
+    _apply_named(trt, config, settings)
+    if settings.get("dla_core") is not None:
+        _apply_dla(trt, builder, config, settings)
+
+
+def _apply_named(trt: Any, config: Any, settings: Message) -> None:
+    for name, (field, enum) in _CONFIG_ENUMS.items():
+        value = settings.get(name)
+        if value is not None:
+            setattr(config, field, member(trt, enum, _TILING_LEVELS[value] if name == "tiling_level" else value))
+    for flag in settings.get("builder_flags", ()):
+        config.set_flag(member(trt, "BuilderFlag", flag))
+    for pool, size in settings.get("memory_pools", ()):
+        if settings.get("dla_core") is not None or not pool.startswith("DLA"):
+            config.set_memory_pool_limit(member(trt, "MemoryPoolType", pool), size)
+    for feature, wanted in settings.get("preview_features", ()):
+        if hasattr(trt.PreviewFeature, feature) or (wanted and not feature.endswith(_PREVIEWS_THAT_BECAME_THE_RULE)):
+            config.set_preview_feature(member(trt, "PreviewFeature", feature), wanted)
+
+
+def _apply_dla(trt: Any, builder: Any, config: Any, settings: Message) -> None:
+    """With the flags that trtexec and Polygraphy both add for a DLA."""
+    if settings["dla_core"] >= builder.num_DLA_cores:
+        raise Refusal(f"There is no DLA core {settings['dla_core']}: this device has {builder.num_DLA_cores}.")
+    config.default_device_type = trt.DeviceType.DLA
+    config.DLA_core = settings["dla_core"]
+    if settings.get("dla_standalone"):
+        config.engine_capability = trt.EngineCapability.DLA_STANDALONE
+    if settings.get("precision_constraints") == "none":
+        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+    if not settings.get("gpu_fallback") and hasattr(trt.BuilderFlag, "DIRECT_IO"):  # reformatting runs on the GPU
+        config.set_flag(trt.BuilderFlag.DIRECT_IO)
 
 
 def apply_targets(trt: Any, config: Any, targets: list[str]) -> None:
@@ -86,24 +149,6 @@ def apply_profiles(builder: Any, network: Any, config: Any, profiles: list[Messa
                 profile.set_shape(tensor.name, *points)
         if config.add_optimization_profile(profile) < 0:
             raise Refusal("TensorRT refused the shape profile.")
-
-
-def apply_layer_precisions(trt: Any, network: Any, rules: list[list[str]]) -> None:
-    patterns = [(re.compile(".*".join(map(re.escape, name.split("*")))), precision) for name, precision in rules]
-    for index in range(network.num_layers if patterns else 0):
-        layer = network.get_layer(index)
-        matches = [precision for pattern, precision in patterns if pattern.fullmatch(layer.name)]
-        if matches and _computes_floats(layer):
-            data_type = getattr(trt.DataType, _LAYER_TYPES[matches[-1]], None)
-            if data_type is None:
-                raise Refusal(f"This TensorRT has no {matches[-1]} layers.")
-            layer.precision = data_type
-
-
-def _computes_floats(layer: Any) -> bool:
-    """Forcing a precision on index or shape arithmetic fails the build."""
-    output = layer.get_output(0) if layer.num_outputs else None
-    return output is not None and not output.is_shape_tensor and output.dtype.name in ("FLOAT", "HALF", "BF16")
 
 
 def cache_only_calibrator(trt: Any, path: str) -> Any:

@@ -84,7 +84,7 @@ class Jobs:
         configure.apply_settings(trt, builder, config, settings)
         configure.apply_targets(trt, config, self._targets)
         configure.apply_profiles(builder, network, config, request["profiles"])
-        configure.apply_layer_precisions(trt, network, settings.get("layer_precisions", []))
+        configure.apply_to_network(trt, network, config, settings)
         # These stay in variables because TensorRT keeps no reference to them.
         if settings.get("calibration_cache"):
             calibrator = configure.cache_only_calibrator(trt, settings["calibration_cache"])
