@@ -1,0 +1,85 @@
+"""Commands for NVIDIA's tools that repeat a build."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from buildprof.records.settings import Settings
+from buildprof.records.shapes import Profile
+from buildprof.records.trials import BuilderInfo
+
+from .polygraphy_writing import write_polygraphy
+from .trtexec_writing import write_trtexec
+from .versions import ELEVEN, effective, parse_version
+
+
+def equivalent_commands(
+    onnx: str,
+    engine: str,
+    settings: Settings,
+    profiles: Sequence[Profile],
+    builder: BuilderInfo,
+    *,
+    windows: bool = False,
+) -> dict[str, str]:
+    """A command by tool name, quoted for sh or for cmd.exe. A closing comment names what the tool has no flag for.
+
+    `profiles` has a range for every input. If all are fixed, `onnx` is read to see whether it takes shapes at all.
+    """
+    rtx = builder.kind == "rtx"
+    version = (11, 1) if rtx else parse_version(builder.version)  # RTX's tool takes the flags of trtexec 11
+    settings = _as_built(settings, builder)
+    if version >= ELEVEN:
+        settings = replace(settings, strongly_typed=False)
+    differing = effective(settings, version).changes_from(effective(Settings(), version))
+    # trtexec refuses shapes for a static model, and a fixed range does not tell one from a pinned dynamic one.
+    profiles = [] if _is_static(onnx, profiles) else profiles
+    trtexec = write_trtexec(onnx, engine, differing, profiles, version, rtx=rtx)
+    polygraphy = write_polygraphy(onnx, engine, differing, profiles, version, rtx=rtx)
+    if not rtx:
+        return {"trtexec": _line(*trtexec, windows), "polygraphy": _line(*polygraphy, windows)}
+    if numbers := [target.removeprefix("sm") for target in builder.targets]:
+        trtexec[0].append(f"--computeCapabilities={','.join(numbers)}")
+        polygraphy[0].extend(["--compute-capabilities", *(f"{it[:-1]}.{it[-1]}" for it in numbers)])
+    switch = 'set "POLYGRAPHY_USE_TENSORRT_RTX=1" && ' if windows else "POLYGRAPHY_USE_TENSORRT_RTX=1 "
+    return {"tensorrt_rtx": _line(*trtexec, windows), "polygraphy": switch + _line(*polygraphy, windows)}
+
+
+def _as_built(settings: Settings, builder: BuilderInfo) -> Settings:
+    """Without what the builder lacks, and so did not apply."""
+    fields = Settings.__struct_fields__
+    settings = replace(settings, **{name: getattr(Settings(), name) for name in builder.lacks if name in fields})
+    # Both tools make up INT8 ranges by themselves.
+    return replace(settings, tensor_ranges=tuple(it for it in settings.tensor_ranges if it[0] != "*"))
+
+
+def _is_static(onnx: str, profiles: Sequence[Profile]) -> bool:
+    """Whether the model needs no shapes. One that cannot be read is taken to need those that it was given."""
+    if any(not shape.fixed or shape.values for profile in profiles for shape in profile.values()):
+        return False
+    if not any(profiles):
+        return True
+    from .interface import read_interface
+
+    interface = read_interface(onnx)
+    return interface is not None and not interface.dynamic
+
+
+def _line(words: list[str], left_out: list[str], windows: bool) -> str:
+    line = " ".join(map(_quote_for_cmd if windows else shlex.quote, words))
+    if not left_out:
+        return line
+    names = ", ".join(name.replace("_", " ") for name in left_out)
+    return f"{line} {'& rem' if windows else '#'} {words[0]} cannot set: {names}"
+
+
+def _quote_for_cmd(word: str) -> str:
+    if re.fullmatch(r"[\w+=:./\\-]+", word, re.ASCII):
+        return word
+    # Quotes do not stop cmd.exe from expanding %NAME%, but a caret outside them does.
+    parts = (re.sub(r'(\\*)("|\Z)', lambda it: it[1] * 2 + it[2] * 2, part) for part in word.split("%"))
+    return "^%".join(f'"{part}"' if part else "" for part in parts)
