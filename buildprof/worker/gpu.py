@@ -1,4 +1,4 @@
-"""Asking the CUDA driver which GPU is there."""
+"""Asking the CUDA driver which GPUs are there."""
 
 from __future__ import annotations
 
@@ -14,15 +14,29 @@ class Gpu(NamedTuple):
     target: str  # such as sm89
 
 
-def first_gpu() -> Gpu | None:
+def driver() -> ctypes.CDLL | None:
     try:
         cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
+    return None if cuda.cuInit(0) else cuda
+
+
+def visible_gpus() -> list[Gpu]:
+    cuda, count = driver(), ctypes.c_int()
+    if cuda is None or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    return [_describe(cuda, index) for index in range(count.value)]
+
+
+def first_gpu() -> Gpu | None:
+    return next(iter(visible_gpus()), None)
+
+
+def _describe(cuda: ctypes.CDLL, index: int) -> Gpu:
     device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    if cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0):
-        return None
     name = ctypes.create_string_buffer(256)
+    cuda.cuDeviceGet(ctypes.byref(device), index)
     cuda.cuDeviceGetName(name, len(name), device)
     cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
     cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -21,8 +21,7 @@ class _NotALoop(Exception):
 
 def rewrite(region: Region) -> Edit:
     nodes = _with_side_results(region)
-    kinds = [(node.op_type, tuple(it.SerializeToString() for it in node.attribute)) for node in nodes]
-    for repeat in sorted(find_repeats(kinds), key=lambda it: it.start - it.stop):
+    for repeat in sorted(find_repeats(list(map(_kind, nodes))), key=lambda it: it.start - it.stop):
         # A region's first or last step may be only a look-alike.
         for first, last in ((0, 0), (1, 0), (0, 1), (1, 1)):
             starts = range(repeat.start, repeat.stop - repeat.period + 1, repeat.period)[first : repeat.count - last]
@@ -31,6 +30,10 @@ def rewrite(region: Region) -> Edit:
             except _NotALoop:
                 continue
     return Edit(region)
+
+
+def _kind(node: NodeProto) -> Hashable:
+    return node.op_type, tuple(it.SerializeToString() for it in node.attribute)
 
 
 def _with_side_results(region: Region) -> list[NodeProto]:
@@ -58,26 +61,37 @@ class _Roller:
         self._step_number = self._edit.fresh_name()
         self._results = {slot: self._edit.fresh_name() for step, slot in self._places.values() if step == 0}
         self._carried: dict[tuple[_Slot, str], str] = {}  # with its starting value -> its name in the body
+        self._operands: dict[tuple[str, ...], str] = {}
+        self._copied: set[str] = set()  # floating nodes that the body has its own copy of
         self._body: list[NodeProto] = []
 
     def edit(self) -> Edit:
         edit = self._edit
         for index, first in enumerate(self._steps[0]):
             nodes = [step[index] for step in self._steps]
-            if len({(len(node.input), len(node.output)) for node in nodes}) > 1:
-                raise _NotALoop
-            inputs = [self._operand(names) for names in zip(*(node.input for node in nodes), strict=True)]
-            outputs = [self._results[index, output] for output in range(len(first.output))]
-            self._body.append(helper.make_node(first.op_type, inputs, outputs, edit.fresh_name(), domain=first.domain))
-            self._body[-1].attribute.extend(first.attribute)
+            self._add_to_body(nodes, [self._results[index, output] for output in range(len(first.output))])
             edit.remove(*nodes)
         if not self._carried:
             raise _NotALoop
         self._add_loop()
         return edit
 
-    def _operand(self, names: Sequence[str]) -> str:
+    def _add_to_body(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> None:
+        """One node for its like at every step."""
+        if len({(_kind(node), len(node.input), len(node.output)) for node in nodes}) > 1:
+            raise _NotALoop
+        first = nodes[0]
+        inputs = [self._operand(names) for names in zip(*(node.input for node in nodes), strict=True)]
+        self._body.append(helper.make_node(first.op_type, inputs, outputs, self._edit.fresh_name(), domain=first.domain))
+        self._body[-1].attribute.extend(first.attribute)
+
+    def _operand(self, names: tuple[str, ...]) -> str:
         """What one operand, given as it is at every step, becomes in the body."""
+        if names not in self._operands:
+            self._operands[names] = self._new_operand(names)
+        return self._operands[names]
+
+    def _new_operand(self, names: tuple[str, ...]) -> str:
         places = [self._places.get(name) if name else None for name in names]
         if len(set(names)) == 1 and not places[0]:
             return names[0]
@@ -89,7 +103,9 @@ class _Roller:
                 raise _NotALoop
             return self._carried.setdefault((slot, names[0]), self._edit.fresh_name())
         values = [array for name in names if (array := self._region.constant(name)) is not None]
-        if len(values) < len(names) or len({array.shape for array in values}) > 1:
+        if len(values) < len(names):
+            return self._computed(names)
+        if len({array.shape for array in values}) > 1:
             raise _NotALoop
         if all(np.array_equal(array, values[0]) for array in values):
             return names[0]
@@ -97,13 +113,24 @@ class _Roller:
         self._body.append(helper.make_node("Gather", [table, self._step_number], [row], self._edit.fresh_name()))
         return row
 
+    def _computed(self, names: tuple[str, ...]) -> str:
+        """Shape arithmetic that each step does for itself."""
+        writers = [node for name in names if (node := self._region.flow.floating.get(name))]
+        if len(writers) < len(names) or len(writers[0].output) > 1 or subgraphs(writers[0]):
+            raise _NotALoop
+        self._add_to_body(writers, [result := self._edit.fresh_name()])
+        self._copied.update(node.name for node in writers)
+        return result
+
+    def _read_outside(self, name: str) -> bool:
+        readers = (node for node in self._region.readers[name] if node.name not in self._edit.removed)
+        return name in self._region.flow.outputs or any(
+            node.name not in self._copied or self._read_outside(node.output[0]) for node in readers
+        )
+
     def _add_loop(self) -> None:
-        edit, region, last = self._edit, self._region, len(self._steps) - 1
-        needed = [
-            name
-            for name in self._places
-            if name in region.flow.outputs or any(node.name not in edit.removed for node in region.readers[name])
-        ]
+        edit, last = self._edit, len(self._steps) - 1
+        needed = list(filter(self._read_outside, self._places))
         finals = {slot: edit.fresh_name() for slot, _ in self._carried}
         read_at_the_end = {name for name in needed if self._places[name][0] == last and self._places[name][1] in finals}
         scans = {self._places[name][1]: edit.fresh_name() for name in needed if name not in read_at_the_end}

@@ -1,0 +1,60 @@
+"""The job of running engines. Arrays come and go in .npz files, by position, since a name may hold any character."""
+
+from __future__ import annotations
+
+import time
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from .chain import Chain
+from .channel import Message, Refusal
+from .cuda import Cuda
+from .stage import Unsupported
+from .stamped_log import StampedLog
+
+_WARM_UP_SECONDS, _TIMING_SECONDS, _FEWEST_RUNS = 0.2, 0.5, 5
+
+
+def save_arrays(path: str, arrays: dict[str, Any]) -> None:
+    with open(path, "wb") as file:
+        np.savez(file, *arrays.values(), names=np.array(list(arrays), str))
+
+
+def load_arrays(path: str) -> dict[str, Any]:
+    with np.load(path, allow_pickle=False) as file:
+        return {name: file[f"arr_{index}"] for index, name in enumerate(file["names"].tolist())}
+
+
+def run_engines(trt: Any, logger: Any, log: StampedLog, request: Message) -> Message:
+    """Each case is a file of inputs and a file for the outputs. The first one is timed."""
+    log.errors.clear()
+    try:
+        chain = Chain(trt, logger, log, Cuda(), request["plans"], request["outputs"], request["cuda_graph"])
+    except Unsupported as reason:
+        return {"unsupported": str(reason)}
+    with closing(chain):
+        answer: Message = {}
+        for inputs, outputs in request["cases"]:
+            try:
+                save_arrays(outputs, chain.infer(load_arrays(inputs)))
+            except Refusal as reason:
+                return {"failed": str(reason)}
+            if not answer:
+                times = _times(chain, request["iterations"])
+                answer = {"milliseconds": times, "gpu_bytes": chain.gpu_bytes, "cuda_graph": chain.uses_graph}
+        return answer
+
+
+def _times(chain: Chain, iterations: int | None) -> list[float]:
+    _repeat(chain, _WARM_UP_SECONDS, 1)
+    return _repeat(chain, 0, iterations) if iterations else _repeat(chain, _TIMING_SECONDS, _FEWEST_RUNS)
+
+
+def _repeat(chain: Chain, seconds: float, fewest: int) -> list[float]:
+    until = time.monotonic() + seconds
+    times: list[float] = []
+    while len(times) < fewest or time.monotonic() < until:
+        times.append(chain.milliseconds())
+    return times

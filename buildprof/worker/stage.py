@@ -1,0 +1,113 @@
+"""One engine of a chain, bound to the chain's tensors by name."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Mapping
+
+import numpy as np
+
+from .channel import Refusal
+from .cuda import Cuda
+from .slots import Slot, allocator_for
+from .stamped_log import StampedLog
+
+
+class Stage:
+    def __init__(self, trt: Any, runtime: Any, cuda: Cuda, log: StampedLog, path: str) -> None:
+        self._trt, self._cuda, self._log, self._name = trt, cuda, log, os.path.basename(path)
+        with open(path, "rb") as file:
+            engine = self._engine = runtime.deserialize_cuda_engine(file.read())
+        self._context = None if engine is None else engine.create_execution_context()
+        if self._context is None:
+            raise self._refusal(f"does not load in TensorRT {trt.__version__} on this GPU")
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self.inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        self.outputs = [name for name in names if name not in self.inputs]
+        self.dtypes = {name: self._dtype(name) for name in names}
+        self.on_host = {name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST}
+        self.shape_inputs = {name for name in self.inputs if engine.is_shape_inference_io(name)}
+        self.allocators: dict[str, Any] = {}
+        newer = hasattr(engine, "device_memory_size_v2")
+        self.gpu_bytes = os.path.getsize(path) + (engine.device_memory_size_v2 if newer else engine.device_memory_size)
+
+    def _refusal(self, problem: str) -> Refusal:
+        reason = f" ({self._log.errors[0][:500]})" if self._log.errors else ""
+        self._log.errors.clear()
+        return Refusal(f"{self._name} {problem}{reason}")
+
+    def _dtype(self, name: str) -> Any:
+        kind = self._engine.get_tensor_dtype(name).name
+        numpy_name = {"FLOAT": "float32", "HALF": "float16"}.get(kind, kind.lower())
+        if numpy_name not in ("float32", "float16", "int8", "uint8", "int32", "int64", "bool"):
+            raise Unsupported(f"the binding '{name}' is {kind}, which numpy does not have")
+        if self._engine.get_tensor_format(name) != self._trt.TensorFormat.LINEAR:
+            raise Unsupported(f"the binding '{name}' has a vectorized format")
+        return np.dtype(numpy_name)
+
+    def bind(self, slots: Mapping[str, Slot]) -> None:
+        """Give the engine its inputs as they are now, and room for its outputs."""
+        context = self._context
+        profile = self._profile_for(slots)
+        if profile != context.active_optimization_profile:
+            context.set_optimization_profile_async(profile, self._cuda.stream)
+        for name in self.inputs:
+            slot = slots[name]
+            if slot.dtype != self.dtypes[name]:
+                raise self._refusal(f"takes '{name}' as {self.dtypes[name]}, but is handed {slot.dtype}")
+            if -1 in tuple(self._engine.get_tensor_shape(name)) and not context.set_input_shape(name, slot.shape):
+                raise self._refusal(f"does not take '{name}' as {_text(slot.shape)}")
+            context.set_tensor_address(name, slot.to_be_read(on_host=name in self.on_host))
+        for name in self.outputs:
+            slot, dims = slots[name], context.get_tensor_shape(name)
+            if dims.__len__() < 0:  # how TensorRT says that it could not infer them
+                raise self._refusal("cannot run on these shapes together")
+            shape = tuple(dims)
+            if -1 in shape and name not in self.allocators:
+                self.allocators[name] = allocator_for(self._trt, slot)
+                context.set_output_allocator(name, self.allocators[name])
+            address = slot.to_be_written(
+                tuple(max(size, 0) for size in shape), self.dtypes[name], on_host=name in self.on_host
+            )
+            if name not in self.allocators:
+                context.set_tensor_address(name, address)
+
+    def _profile_for(self, slots: Mapping[str, Slot]) -> int:
+        misfits = []
+        for profile in range(self._engine.num_optimization_profiles):
+            misfit = next(filter(None, (self._misfit(name, slots[name], profile) for name in self.inputs)), None)
+            if misfit is None:
+                return profile
+            misfits.append(misfit)
+        raise Refusal(f"{self._name} takes {'; or '.join(misfits)}")
+
+    def _misfit(self, name: str, slot: Slot, profile: int) -> str | None:
+        low = high = tuple(self._engine.get_tensor_shape(name))
+        given = slot.shape
+        if name in self.shape_inputs:
+            # 8.6 has no way to ask for these by name; there, TensorRT's own check refuses a bad value.
+            if not hasattr(self._engine, "get_tensor_profile_values"):
+                return None
+            low, _, high = self._engine.get_tensor_profile_values(profile, name)
+            given = tuple(slot.get().reshape(-1).tolist())
+        elif -1 in low:
+            low, _, high = map(tuple, self._engine.get_tensor_profile_shape(name, profile))
+        if len(given) == len(low) and all(a <= size <= b for a, size, b in zip(low, given, high)):
+            return None
+        allowed = f"as {_text(low)}" if low == high else f"from {_text(low)} to {_text(high)}"
+        return f"'{name}' {allowed}, not {_text(given)}"
+
+    def enqueue(self) -> None:
+        if not self._context.execute_async_v3(self._cuda.stream):
+            raise self._refusal("failed to run")
+
+    def close(self) -> None:
+        del self._context, self._engine  # in this order, which TensorRT requires
+
+
+class Unsupported(Refusal):
+    """The engine may be sound, but buildprof cannot feed it."""
+
+
+def _text(shape: Any) -> str:
+    return "x".join(map(str, shape)) or "a scalar"
