@@ -12,10 +12,8 @@ from .located import Culprit, Located
 from .narrowing import first_true, guilty_in
 from .probes import OUT_OF_PROPORTION, OutOfTime, Prober, in_parallel
 from .segments import BLOCK, Segment
-from .survey import SHARE_OF_BUDGET_THAT_MATTERS, TILE, Cost, Survey
+from .survey import BLATANT, SHARE_OF_BUDGET_THAT_MATTERS, STEEP, TILE, Cost, Survey
 
-_BLATANT = 15  # times the healthy rate: enough to convict even a part that is most of the model
-_STEEP = 1.7  # healthy layers grow as n^1.5 at worst
 _STEPS_OF_A_LOOP = 16
 _PARTS_OF_A_BLOCK = 4
 _FEWEST_STEPS_TO_CLEAR = 4
@@ -70,14 +68,14 @@ class Locator:
         if cost.seconds < 2 * self._prober.calibration.unit:
             return False
         excess = self._rate(cost) / self._prober.rate
-        if excess >= _BLATANT or cost.growth.exponential:
+        if excess >= BLATANT or cost.growth.exponential:
             return True
         half_of_all = sum(it.seconds for it in self._survey.costs) / 2
         if self._unrolled_steps(cost) and cost.seconds >= min(half_of_all, self._whole_seconds):
             return True
         # What is most of the model cannot be out of proportion to it merely for being dear.
         share = len(cost.positions) / len(self._structure.order)
-        stands_out = share <= 0.5 or cost.collector is not None or (share <= 0.9 and cost.growth.power >= _STEEP)
+        stands_out = share <= 0.5 or cost.collector is not None or (share <= 0.9 and cost.growth.power >= STEEP)
         return excess >= OUT_OF_PROPORTION and stands_out
 
     def _unrolled_steps(self, cost: Cost) -> int:

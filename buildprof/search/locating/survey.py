@@ -18,7 +18,8 @@ from .segments import BLOCK, Segment
 TILE = 96  # nodes in one probe of an irregular stretch
 _FIRST_PROBE = 6  # nodes
 _SHORT_LIMIT_UNITS = 5
-_SHORT_LIMIT_OVER_HEALTHY = 15
+BLATANT = 15  # times the healthy rate: enough to convict even a part that is most of the model
+STEEP = 1.7  # healthy layers grow as n^1.5 at worst
 SHARE_OF_BUDGET_THAT_MATTERS = 0.3
 
 
@@ -103,7 +104,7 @@ class Survey:
         return [Segment(tuple(positions[at : at + size])) for at in range(0, len(positions), size)]
 
     def limit(self, positions: Sequence[int]) -> float:
-        blatant = max(self._short, _SHORT_LIMIT_OVER_HEALTHY * self._prober.healthy(positions))
+        blatant = max(self._short, BLATANT * self._prober.healthy(positions))
         return max(min(blatant, self.longest), self._prober.threshold(positions))
 
     def weigh(self, positions: Sequence[int], limit: float, *, twice: bool = False) -> Cost | None:
@@ -145,12 +146,24 @@ class Survey:
         )
         while count:
             nodes = segment.steps(0, count)
-            timing = self._prober.measure(nodes + company, self.limit(nodes) + its_seconds)
+            limit = self.limit(nodes) + its_seconds
+            timing = self._prober.measure(nodes + company, limit)
             if timing is None:
                 break
-            points = sorted([*points, Point(count, max(0.0, timing.seconds - its_seconds), timing.at_least)])
+            point = Point(count, max(0.0, timing.seconds - its_seconds), timing.at_least)
+            if self._could_be_noise(point, points, segment):
+                timing = self._prober.measure_again(nodes + company, timing, limit)
+                point = Point(count, max(0.0, timing.seconds - its_seconds))
+            points = sorted([*points, point])
             count = self._next_count(points, segment)
         return Growth(tuple(points), self._noise, not segment.period or self.is_uniform(segment)) if points else None
+
+    def _could_be_noise(self, point: Point, earlier: list[Point], segment: Segment) -> bool:
+        """A steep last point is carried far by extrapolation, so one hiccup of the machine could convict a run."""
+        points = sorted([*earlier, point])
+        steep = Growth(tuple(points), self._noise).power >= STEEP
+        blatant = point.seconds >= BLATANT * self._prober.healthy(segment.steps(0, point.count))
+        return steep and not (blatant or point.at_least) and self._next_count(points, segment) is None
 
     def _next_count(self, points: list[Point], segment: Segment) -> int | None:
         timed = [point for point in points if not point.at_least]
