@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from .bodies import unwrapped_bodies
 from .checks import compare_chain
 from .cuts import CutPlanner, ranges_between
 from .dataflow import Dataflow
+from .half import Halver
 from .model import Model
 from .pieces import Extractor, Part
 from .structure import Structure
@@ -39,6 +40,7 @@ class Workshop:
     folder: Path
     helper: Helper
     until: float
+    halver: Halver | None = None  # given one, every file for a trial is converted to FP16
 
     @property
     def seconds_left(self) -> float:
@@ -48,8 +50,9 @@ class Workshop:
 @dataclass(frozen=True)
 class Piece:
     subject: Subject
-    model: Model
+    model: Model  # as it is in the subject's file
     span: range  # of the variant's working nodes; empty for a whole model
+    unconverted: Model | None = None  # in FP32, if the file is in FP16
 
 
 class Variant:
@@ -68,17 +71,34 @@ class Variant:
         self._table: TensorTable | None = None
 
     def whole(self) -> Piece:
-        if self.simplifiers is None and not self.rewrites:
+        part = Part(self.model, self.profiles)
+        if self.simplifiers is None and not self.rewrites and self.as_built(part).model is self.model:
             return Piece(
                 Subject(self.model.source, self.model.digest, self.profiles, self.model.size), self.model, range(0)
             )
-        return self.written(Part(self.model, self.profiles))
+        return self.written(part)
+
+    def as_built(self, part: Part) -> Part:
+        """All graph work is done in the model's own precision. Only what goes to the builder is converted."""
+        shop = self.workshop
+        if shop.halver is None:
+            return part
+        return Part(shop.halver.converted(part.model, self.model, shop.helper, shop.seconds_left), part.profiles)
 
     def written(self, part: Part, span: range = range(0), *, name: str = "") -> Piece:
-        path = self.workshop.folder / f"{name}{part.model.digest[:16]}.onnx"
+        built = self.as_built(part).model
+        subject = Subject(self._saved(built, name), built.digest, part.profiles, part.model.size)
+        return Piece(subject, built, span, None if built is part.model else part.model)
+
+    def _saved(self, model: Model, name: str = "") -> Path:
+        path = self.workshop.folder / f"{name}{model.digest[:16]}.onnx"
         if not path.exists():
-            save_model(part.model, path)
-        return Piece(Subject(path, part.model.digest, part.profiles, part.model.size), part.model, span)
+            save_model(model, path)
+        return path
+
+    def _exact_file(self, piece: Piece) -> Path:
+        """FP16's rounding would hide a wrong cut or rewrite, so checks run on what was converted."""
+        return self._saved(piece.unconverted) if piece.unconverted else piece.subject.path
 
     def discard(self, piece: Piece) -> None:
         """Free the disk space of a piece that will not be delivered."""
@@ -144,7 +164,8 @@ class Variant:
     def bodies(self, position: int) -> list[Variant]:
         """Each body of an If or Loop as a model of its own; none for another node."""
         parts = unwrapped_bodies(self.part([position]), self.flow.working[position])
-        return [Variant(part.model, part.profiles, self.workshop, ()) for part in parts]
+        workshop = replace(self.workshop, halver=None)  # bodies stay in FP32
+        return [Variant(part.model, part.profiles, workshop, ()) for part in parts]
 
     def positions_of(self, user_nodes: Collection[str]) -> list[int]:
         wanted, origins = set(user_nodes), self.model.origins
@@ -166,9 +187,9 @@ class Variant:
     def verify(self, pieces: Sequence[Piece], against: Piece | None = None) -> None:
         """Raise CannotSplit unless the pieces, chained in onnxruntime, match the user's model, or `against`."""
         source, profiles = (
-            (against.subject.path, against.subject.profiles) if against else (self.model.source, self.profiles)
+            (self._exact_file(against), against.subject.profiles) if against else (self.model.source, self.profiles)
         )
-        paths = [piece.subject.path for piece in pieces]
+        paths = [self._exact_file(piece) for piece in pieces]
         try:
             check = self.workshop.helper.call(self.workshop.seconds_left, compare_chain, source, paths, profiles)
         except HelperFailed as problem:

@@ -82,7 +82,9 @@ class _Roller:
             raise _NotALoop
         first = nodes[0]
         inputs = [self._operand(names) for names in zip(*(node.input for node in nodes), strict=True)]
-        self._body.append(helper.make_node(first.op_type, inputs, outputs, self._edit.fresh_name(), domain=first.domain))
+        self._body.append(
+            helper.make_node(first.op_type, inputs, outputs, self._edit.fresh_name(), domain=first.domain)
+        )
         self._body[-1].attribute.extend(first.attribute)
 
     def _operand(self, names: tuple[str, ...]) -> str:

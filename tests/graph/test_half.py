@@ -1,0 +1,187 @@
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+from onnx.reference import ReferenceEvaluator
+
+from buildprof.examples.builder import GraphBuilder, value
+from buildprof.examples.catalogue import plain_transformer
+from buildprof.examples.patterns import LENGTH, WIDTH
+from buildprof.graph.half import Halver
+from buildprof.graph.variant import CannotSplit, Variant
+from buildprof.processes.helper import Helper
+from tests.support import mlp, model_of, noise, parse, run_chain
+
+FLOAT_MIN = float(np.finfo(np.float32).min)
+
+
+@pytest.fixture
+def halving(variant_of):
+    """A variant whose files are converted, and the findings about that."""
+
+    def open_variant(proto, **saving):
+        plain, findings = variant_of(proto, **saving), []
+        halver = Halver(plain.model, plain.workshop.folder, lambda event: findings.append(event.finding))
+        return Variant(plain.model, plain.profiles, replace(plain.workshop, halver=halver)), findings
+
+    return open_variant
+
+
+def run_in_half(pieces, feeds):
+    """With ONNX's own evaluator: onnxruntime's CPU kernels widen FP16, and so would hide an overflow."""
+    tensors = dict(feeds)
+    for piece in pieces:
+        model = onnx.load(piece.subject.path)
+        onnx.checker.check_model(model, full_check=True)
+        outputs = ReferenceEvaluator(model).run(None, {it.name: tensors[it.name] for it in model.graph.input})
+        tensors.update(zip((it.name for it in model.graph.output), outputs, strict=True))
+    return tensors["y"]
+
+
+def types_written(piece, op_type):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(piece.subject.path)).graph
+    types = {it.name: it.type.tensor_type.elem_type for it in (*graph.value_info, *graph.output)}
+    return {types[node.output[0]] for node in graph.node if node.op_type == op_type}
+
+
+def assert_close(proto, pieces, x, tolerance=5e-3):
+    expected, actual = run_chain([proto], {"x": x})["y"], run_in_half(pieces, {"x": x})
+    assert (actual.dtype, actual.shape) == (np.float32, expected.shape)
+    np.testing.assert_allclose(actual, expected, atol=tolerance * np.abs(expected).max())
+
+
+def test_products_run_in_half_between_float_ends_under_the_users_names(halving):
+    proto = plain_transformer(2)
+    variant, findings = halving(proto)
+    piece = variant.whole()
+    assert types_written(piece, "MatMul") == {TensorProto.FLOAT16}
+    assert list(piece.model.proto.graph.input) == list(proto.graph.input)
+    assert list(piece.model.proto.graph.output) == list(proto.graph.output)
+    users = {node.name for node in proto.graph.node}
+    assert users < piece.model.nodes.keys()
+    assert all(piece.model.origins[name] and users.issuperset(piece.model.origins[name]) for name in piece.model.nodes)
+    assert [(it.code, it.severity) for it in findings] == [("fp16_converted", "note")]
+    assert_close(proto, [piece], noise(1, LENGTH, WIDTH))
+
+
+def normalized(g, x, kind):
+    x = g("MatMul", x, g.weight(WIDTH, WIDTH))
+    square = g("Mul", x, x) if kind == "rms" else g("Pow", x, g.floats(2))
+    root = g("Sqrt", g("Add", g("ReduceMean", square, axes=[-1]), g.floats(1e-12)))
+    return mlp(g, g("Mul", x, g("Div", g.floats(1), root)) if kind == "rms" else g("Div", x, root), 1)
+
+
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+def test_a_normalization_survives_large_and_zero_rows_wherever_it_is_cut(halving, kind):
+    proto = model_of(normalized, kind)
+    variant, _ = halving(proto)
+    x = 2000 * noise(1, LENGTH, WIDTH)
+    x[0, 0] = 0
+    assert_close(proto, [variant.whole()], x)
+    for cut in range(1, len(variant.flow)):
+        assert_close(proto, variant.pieces([cut]), x)
+
+
+def masked(g, x, fill):
+    mask = g("Mul", g("Cast", g("Less", x, g.floats(0)), to=TensorProto.FLOAT), g.floats(fill))
+    scores = g("Add", g("MatMul", x, g.weight(WIDTH, WIDTH)), g("Identity", mask if fill < 0 else g("Neg", mask)))
+    return g("MatMul", g("Softmax", scores), g.weight(WIDTH, WIDTH))
+
+
+@pytest.mark.parametrize("fill", [FLOAT_MIN, -1e9, 1e9])
+def test_a_mask_keeps_its_meaning_even_on_a_row_that_is_all_masked(halving, fill):
+    proto = model_of(masked, fill)
+    variant, _ = halving(proto)
+    x = noise(1, LENGTH, WIDTH)
+    x[0, 0] = -1
+    assert types_written(variant.whole(), "MatMul") == {TensorProto.FLOAT16}
+    assert_close(proto, [variant.whole()], x)
+    assert_close(proto, variant.pieces(range(1, len(variant.flow))), x)
+
+
+def test_an_open_ended_clip_does_not_keep_the_rest_in_float(halving):
+    proto = model_of(lambda g, x: mlp(g, g("Clip", x, g.floats(0), g.floats(-FLOAT_MIN)), 2))
+    piece = halving(proto)[0].whole()
+    assert types_written(piece, "MatMul") == {TensorProto.FLOAT16}
+    assert_close(proto, [piece], noise(1, LENGTH, WIDTH))
+
+
+def test_positions_angles_and_resize_scales_keep_their_digits(halving):
+    proto = parse("""
+        g (float[1, 1, 3, 3000] x) => (float[1, 1, 3, 1000] y)
+        <float[4] scales = {1, 1, 1, 0.33334}, int64 zero = {0}, int64 one = {1}, int64 n = {3000}, float k = {977.7}> {
+            steps = Range(zero, n, one)
+            positions = Cast<to = 1>(steps)
+            waves = Cos(positions)
+            angles = Mul(x, k)
+            turned = Sin(angles)
+            mixed = Mul(turned, waves)
+            y = Resize<nearest_mode = "floor", coordinate_transformation_mode = "asymmetric">(mixed, , scales)
+        }""")
+    piece = halving(proto)[0].whole()
+    assert TensorProto.FLOAT16 in types_written(piece, "Resize")
+    assert_close(proto, [piece], noise(1, 1, 3, 3000))
+
+
+def test_a_branch_reads_converted_tensors_and_an_output_is_also_read(halving):
+    g = GraphBuilder()
+    hidden, weight = mlp(g, "x", 1), g.weight(WIDTH, WIDTH)
+    then, otherwise = (g.subgraph(lambda op=op: [value(g(op, hidden, weight))]) for op in ("MatMul", "Add"))
+    chosen = g("If", g.constant(True), then_branch=then, else_branch=otherwise)
+    proto = g.model(g("Add", g("MatMul", chosen, weight), hidden), [1, LENGTH, WIDTH])
+    proto.graph.output.append(value(hidden, shape=[1, LENGTH, WIDTH]))
+    piece = halving(proto)[0].whole()
+    assert types_written(piece, "MatMul") == {TensorProto.FLOAT16}
+    assert_close(proto, [piece], noise(1, LENGTH, WIDTH))
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_large_weights_are_halved_unless_they_hold_a_mask(halving, external):
+    g = GraphBuilder()
+    causal = g.floats(np.triu(np.full((512, 512), FLOAT_MIN), 1))
+    scores = g("Add", g("MatMul", "x", g.weight(512, 512)), causal)
+    proto = g.model(g("MatMul", g("Softmax", scores), g.weight(512, 512)), [512, 512])
+    original = onnx.ModelProto.FromString(proto.SerializeToString())
+    variant, _ = halving(proto, save_as_external_data=external)
+    piece = variant.whole()
+    saved = {it.name: it.data_type for it in onnx.load(piece.subject.path).graph.initializer}
+    assert saved.pop(causal) == TensorProto.FLOAT
+    assert list(saved.values()) == [TensorProto.FLOAT16] * 2
+    assert_close(original, [piece], noise(512, 512))
+
+
+def test_pieces_are_verified_exactly_although_their_files_are_rounded(halving):
+    variant, _ = halving(model_of(mlp, 4))
+    pieces = variant.pieces([6])
+    variant.verify(pieces)
+    other, _ = halving(model_of(mlp, 4, seed=1))
+    with pytest.raises(CannotSplit, match="do not match"):
+        variant.verify([pieces[0], other.pieces([6])[1]])
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "words"),
+    [
+        ("h = Cast<to = 10>(x)\n y = Cast<to = 1>(h)", "fp16_in_model", "already"),
+        ("q = QuantizeLinear(x, s)\n y = DequantizeLinear(q, s)", "fp16_not_converted", "modelopt.onnx.quantization"),
+        ("h = Plugin(x)\n y = Relu(h)", "fp16_not_converted", "modelopt.onnx.autocast"),
+    ],
+)
+def test_what_is_not_converted_is_built_as_it_is_with_the_reason(halving, body, code, words):
+    variant, findings = halving(parse(f"g (float[4] x) => (float[4] y) <float s = {{0.1}}> {{ {body} }}"))
+    assert variant.whole().subject.path == variant.model.source
+    assert [it.code for it in findings] == [code]
+    assert words in findings[0].message
+
+
+def test_a_converter_that_runs_out_of_memory_leaves_the_model_and_says_how_to_convert(halving):
+    variant, findings = halving(model_of(mlp, 1))
+    starved = Helper(memory=1 << 20)
+    piece = Variant(variant.model, variant.profiles, replace(variant.workshop, helper=starved)).whole()
+    starved.close()
+    assert piece.subject.path == variant.model.source
+    assert [it.code for it in findings] == ["fp16_not_converted"]
+    assert "ran out of memory" in findings[0].message
+    assert "--keep_io_types" in findings[0].message
