@@ -9,14 +9,16 @@ from collections.abc import Container, Mapping, Sequence
 from msgspec.structs import replace
 
 from buildprof.graph.model import Model
-from buildprof.graph.walk import reads, writes
 from buildprof.records.findings import Basis, Bottleneck, OpCost
 from buildprof.records.timeline import TACTIC_WORK, WORK_NAMES, LayerTime, Timeline
 from buildprof.records.trials import TrialResult
 from buildprof.records.units import format_seconds
-from buildprof.timeline.names import nodes_of_layers
+
+from .layer_nodes import with_model_nodes
 
 _SEPARATORS = re.compile(r"[\s,()\[\]{}'\"|]+|\.\.\.")
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_WEIGHT_CARRIERS = ("Constant", "Identity")
 _SHARE_TO_NAME = 0.8  # the slowest nodes that together took this much of the tactic time
 
 
@@ -33,21 +35,6 @@ def read_from_log(result: TrialResult, model: Model, *, fits: bool) -> Bottlenec
     layers = with_model_nodes(result.timeline.layers, model)
     op_types = {name: node.op_type for name, node in model.nodes.items()}
     return blame(replace(result, timeline=replace(result.timeline, layers=layers)), op_types, model.origins, fits=fits)
-
-
-def with_model_nodes(layers: Sequence[LayerTime], model: Model) -> tuple[LayerTime, ...]:
-    """The layers with their nodes in `model`: as the parser's lines gave them, or else going by the model's names."""
-    nodes = model.nodes.values()
-    owners = {
-        name: node.name for node in reversed(nodes) for name in reads(node)
-    }  # weights and inputs: who reads first
-    owners.update((name, node.name) for node in nodes if node.op_type != "Constant" for name in writes(node))
-    owners.update((name, name) for name in model.nodes)
-    named = nodes_of_layers([layer.name for layer in layers], owners)
-    return tuple(
-        replace(layer, nodes=tuple(name for name in layer.nodes if name in model.nodes) or named[layer.name])
-        for layer in layers
-    )
 
 
 def blame(
@@ -104,13 +91,21 @@ def _recompiled(timeline: Timeline) -> str:
     return f" The slowest ForeignNode was compiled once per precision: {each}."
 
 
+def _paying(layer: LayerTime, op_types: Mapping[str, str]) -> Sequence[str]:
+    """The nodes among which a layer's time is shared."""
+    if layer.work == "compiler":  # the log does not time its members, and sharing its time out would be invention
+        return ()
+    # What is fused into a convolution does not add to the tactics that are tried.
+    main = [name for name in layer.nodes if op_types.get(name) in _PRODUCTS] if layer.work == "convolution" else []
+    return main or [name for name in layer.nodes if op_types.get(name) not in _WEIGHT_CARRIERS] or layer.nodes
+
+
 def _costs(layers: Sequence[LayerTime], op_types: Mapping[str, str]) -> tuple[tuple[OpCost, ...], dict[str, float]]:
     by_node: dict[str, float] = defaultdict(float)
     by_type: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     bases: dict[str, Basis] = {}
     for layer in layers:
-        # The log does not time a ForeignNode's members, and sharing its time out would be invention.
-        nodes = () if layer.work == "compiler" else layer.nodes
+        nodes = _paying(layer, op_types)
         for node in nodes:
             by_node[node] += layer.seconds / len(nodes)
         unmapped = {"compiler": "ForeignNode", "reformat": "(reformat)"}.get(layer.work, "(unnamed layer)")

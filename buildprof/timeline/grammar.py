@@ -15,7 +15,7 @@ LINE = re.compile(
     r"|(?P<chosen>>+ Chose Runner Type)"
     r"|Parsing node: (?P<node>.*)"
     r"|Registering (?:layer|tensor): (?P<registered>.*)"
-    r"|ForeignNode (?P<members>.* metadata: .*)"
+    r"|ForeignNode (?P<members>.* metadata:.*)"
     r"|(?P<graph_built>Graph construction completed|Original: \d+ layers)"
     r"|After (?:concat removal|Myelin optimization): (?P<layer_count>\d{1,9}) layers"
     r"|(?P<copy>Running: CastToCopyTransform|Generating copy for)"
@@ -35,6 +35,8 @@ FIRST_TACTIC_TAKEN = "Rest of the tactics are skipped."
 RUNNER_DONE = ") profiling completed in "
 CACHE_HIT = " got cached result: "
 _RUNNER = re.compile(r"(.*) \((\w*)(?:\[\w+\])?\)\s*", re.DOTALL)
+_IN_PROFILE = re.compile(r" ?\[profile \d+\]$")
+_LONGEST_NAME = 4000
 _PROFILE = re.compile(r"\[(\d{1,4})/(\d{1,4})\]")
 _MEMORY = re.compile(r"CPU (\d{1,9})(?: MiB)?, GPU (\d{1,9}) \(?MiB")
 _PRECISIONS = {"Int8(": "int8", "FP8(": "fp8", "BFloat16(": "bf16", "Half(": "fp16"}
@@ -43,7 +45,13 @@ _PRECISIONS = {"Int8(": "int8", "FP8(": "fp8", "BFloat16(": "bf16", "Half(": "fp
 def split_runner(text: str) -> tuple[str, str]:
     """`NAME (Kind[0x8000])` as NAME and Kind. Names hold brackets too, so only the last group counts."""
     match = _RUNNER.fullmatch(text)
-    return (match[1], match[2]) if match else (text.strip(), "")
+    return (layer_name(match[1]), match[2]) if match else (layer_name(text), "")
+
+
+def layer_name(text: str) -> str:
+    """A layer is the same layer in every optimization profile."""
+    name = text.strip()[:_LONGEST_NAME]
+    return _IN_PROFILE.sub("", name) if name.endswith("]") else name
 
 
 def is_foreign(layer: str) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass, field
 
-from buildprof.records.timeline import LayerTime, Stretch, Work
+from buildprof.records.timeline import WORK_NAMES, LayerTime, Stretch, Work
 
 from .highlights import Highlights, stretch
 from .network import ParsedNetwork
+
+_MOST_LAYERS = 50_000  # bounds the memory that an endless log can take
 
 
 @dataclass(slots=True)
@@ -22,9 +24,9 @@ class _Layer:
 
 
 class Ledger:
-    def __init__(self, highlights: Highlights) -> None:
+    def __init__(self, highlights: Highlights, stage: Work) -> None:
         self.layer = ""  # the one being timed or compiled
-        self.stage: Work = "parsing"
+        self.stage = stage
         self._highlights = highlights
         self._work: dict[Work, float] = collections.defaultdict(float)
         self._layers: dict[str, _Layer] = {}
@@ -65,6 +67,8 @@ class Ledger:
         self._precision, self._new_formats = precision, True
 
     def enter(self, name: str, work: Work, at: float) -> None:
+        if len(self._layers) >= _MOST_LAYERS and name not in self._layers:
+            name = f"(further layers: {WORK_NAMES[work]})"
         layer = self._layers.get(name) or self._layers.setdefault(name, _Layer(work))
         layer.blocks += 1
         layer.formats += self._new_formats

@@ -6,11 +6,11 @@ import re
 import sys
 from collections.abc import Collection
 
+from .grammar import layer_name
 from .names import nodes_of_layers
 
 _REGISTERED = re.compile(r" for ONNX (?:node|tensor): | required by ONNX-TRT")
 _SHAPE = re.compile(r"-> (\([-\d, ]*\)\[\w+\])")
-_MEMBER = re.compile(r"\[ONNX Layer: ([^\x1e\x1f]*?)\](?=$|[\x1e\x1f]|\[ONNX Layer: )")
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _NO_WORK = ("Constant", "Identity")
 _MOST_NAMES = 400_000  # bounds the memory that an endless log can take
@@ -39,17 +39,17 @@ class ParsedNetwork:
             self._owners[name], self.op_types[name] = name, sys.intern(self._op_type)
 
     def register(self, text: str) -> None:
-        if self.node:
+        if self.node and len(self._owners) < _MOST_NAMES:
             for name in filter(None, _REGISTERED.split(text, 1)):  # TensorRT's name, and the model's
                 self._owners.setdefault(name, self.node)
 
     def read(self, message: str) -> None:
         """Any other line that is logged while a node is parsed."""
-        if "] inputs: " in message:
+        if "] inputs:" in message:
             self._inputs = message
             for operand in message.partition("] inputs: [")[2].split("], [")[:8]:
                 self._owners.setdefault(operand.partition(" -> ")[0], self.node)  # the network's own inputs
-        elif "] outputs: " in message:
+        elif "] outputs:" in message:
             if self._op_type not in _NO_WORK and ("FLOAT" in message or "HALF" in message):  # not shape arithmetic
                 self._count(hash((self._op_type, *_SHAPE.findall(self._inputs), *_SHAPE.findall(message))))
             self.node = ""
@@ -62,8 +62,10 @@ class ParsedNetwork:
         self._distinct_by_position.append(len(self._kinds))
 
     def list_members(self, text: str) -> None:
-        name, _, members = text.partition(" metadata: ")
-        self._members[name] = tuple(dict.fromkeys(_MEMBER.findall(members.rstrip(" "))))
+        name, _, members = text.partition(" metadata:")
+        names = (member.rstrip("\x1e\x1f ").removesuffix("]") for member in members.split("[ONNX Layer: ")[1:])
+        if len(self._members) < _MOST_NAMES:
+            self._members[layer_name(name)] = tuple(dict.fromkeys(names))
 
     def novelty_before(self, position: float) -> float:
         """The share of all distinct nodes that first appear before this fraction of the network."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from buildprof.records.timeline import Phase
 
+_MOST_PHASES = 2000
+
 
 @dataclass
 class _Span:
@@ -34,8 +36,9 @@ class PhaseStack:
             last.end, last.starts = None, 1
             self._open.append(last)
         else:
-            self._spans.append(_Span(name, len(self._open), at))
-            self._open.append(self._spans[-1])
+            self._open.append(_Span(name, len(self._open), at))
+            if len(self._spans) < _MOST_PHASES:
+                self._spans.append(self._open[-1])
 
     def finish(self, name: str, at: float) -> None:
         """Finish a phase and all inside it. One that is not open is ignored."""

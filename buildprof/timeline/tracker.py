@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from buildprof.records.timeline import CacheUse, Forecast, Timeline
+from buildprof.records.timeline import CacheUse, Forecast, Timeline, Work
 from buildprof.worker.timing_cache import CACHE_REJECTED
 
 from . import grammar
@@ -12,11 +12,13 @@ from .ledger import Ledger
 from .network import ParsedNetwork
 from .phases import PhaseStack
 
+PARSING = "Parsing the model"
 BUILDING = "Building engine"
 COMPILING = "Compiling a ForeignNode"
 _TIMING_LAYERS = "Timing graph nodes"
 _TIMING_REFORMATS = "Timing tensor reformats"
 _ERRORS_KEPT = 10
+_VERBOSE_LINES = ("node", "graph_built", "profile", "costs", "formats", "runner")
 # For a builder with no progress monitor: the phases that a line opens, outermost first.
 _PHASES_FROM_LINES = {
     "graph_built": ("Optimizing graph",),
@@ -27,13 +29,15 @@ _PHASES_FROM_LINES = {
 
 
 class Tracker:
-    def __init__(self) -> None:
+    def __init__(self, stage: Work = "parsing") -> None:
         self.now = 0.0
         self.done = False  # the engine exists, and what follows is not build time
+        self.verbose = False
+        self.searching = ""  # the layer whose turn it is, also between two of its timing blocks
         self.network = ParsedNetwork()
         self.progress: Progress | None = None
         self._highlights = Highlights()
-        self._ledger = Ledger(self._highlights)
+        self._ledger = Ledger(self._highlights, stage)
         self._phases = PhaseStack()
         self._monitored = False
         self._last_message = ""
@@ -85,6 +89,15 @@ class Tracker:
         elif grammar.CACHE_HIT in message:
             self._cache["cache_hits"] = self._cache.get("cache_hits", 0) + 1
 
+    def mark(self, kind: str) -> None:
+        """Act on a kind of line that a log which is not verbose lacks."""
+        if not self.verbose:
+            self._on_search_line(kind, "")
+            self._infer_phase(kind)
+
+    def close_phase(self, name: str) -> None:
+        self._on_phase("finish", name)
+
     def _on_phase(self, action: str, name: str) -> None:
         if action == "done":
             self.done = True
@@ -92,14 +105,19 @@ class Tracker:
             self._phases.finish(name, self.now)
             if name == BUILDING:
                 self._ledger.leave(self.now)
+            elif name == PARSING and self._ledger.stage == "parsing":
+                self._ledger.stage = "other"
         elif name == BUILDING and self.phase != BUILDING:
             self._ledger.stage = "graph"
             self._phases.start(name, self.now)
         else:
+            if name == PARSING:
+                self._ledger.stage = "parsing"
             self._monitored |= bool(self.phase)
             self._phases.start(name, self.now)
 
     def _on_line(self, kind: str, text: str) -> None:
+        self.verbose = self.verbose or kind in _VERBOSE_LINES
         if kind == "node":
             self.network.start_node(text)
         elif kind == "registered":
@@ -127,6 +145,7 @@ class Tracker:
             name, runner = grammar.split_runner(text)
             work = grammar.work_of(name, runner)
             ledger.enter(name, work, now)
+            self.searching = name = ledger.layer
             if work == "compiler":
                 self._uncompiled[name] = None
             if progress:
@@ -138,6 +157,8 @@ class Tracker:
                 progress.next_combination(precision, now)
         elif kind in ("costs", "reformats", "chosen"):
             ledger.await_layer()
+            if kind != "chosen":
+                self.searching = grammar.layer_name(text) if kind == "costs" else ""
             if progress and kind == "costs":
                 progress.next_layer(now)
             elif progress and kind == "reformats":
@@ -156,7 +177,7 @@ class Tracker:
             self.progress = Progress(self.network, layers, now, grammar.profiles_after(text))
         elif kind in ("tactics_done", "engine_done"):
             ledger.leave(now)
-            ledger.stage = "other"
+            ledger.stage, self.searching = "other", ""
             if progress and kind == "tactics_done":
                 progress.finish(now)
             elif kind == "engine_done":  # another backend strategy may follow, with a graph of its own
@@ -167,6 +188,7 @@ class Tracker:
             self._phases.finish(self.phase, self.now)
             self._phases.start(_TIMING_LAYERS if kind == "costs" else _TIMING_REFORMATS, self.now)
         elif kind in _PHASES_FROM_LINES:
+            self._phases.finish(PARSING, self.now)
             if not self.phase:
                 self._phases.start(BUILDING, self.now)
             self._phases.finish_below(1, self.now)

@@ -1,0 +1,62 @@
+"""The JSON of `buildprof log`. Users script against it: add keys freely, and keep those that are here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from buildprof.records.logs import ExplainedBuild, LogAccount
+
+from .summary import by_importance
+
+SCHEMA = 1
+
+
+def log_data(account: LogAccount) -> dict[str, Any]:
+    data = {
+        "schema": SCHEMA,
+        "builds": [_build(build) for build in account.builds],
+        "findings": by_importance(list(account.findings)),
+        "next_command": account.next_command or None,
+    }
+    return msgspec.json.decode(msgspec.json.encode(data), type=dict[str, Any])
+
+
+def _build(explained: ExplainedBuild) -> dict[str, Any]:
+    build, stated, timeline = explained.logged, explained.logged.stated, explained.logged.timeline
+    layers = [msgspec.structs.asdict(layer) for layer in timeline.layers]
+    return {
+        "tensorrt_version": stated.version,
+        "tool": stated.tool,
+        "command": stated.command or None,
+        "gpu": stated.gpu,
+        "model": stated.model,
+        "finished": build.finished,
+        "status": build.status,
+        "seconds": build.seconds,
+        "generation_seconds": stated.generation_seconds,
+        "settings": explained.settings,
+        "profiles": explained.profiles,
+        "phases": timeline.phases,
+        "work": timeline.work,
+        "layers": layers if build.layers_timed else [],
+        "untimed_layers": [] if build.layers_timed else [{**layer, "seconds": None} for layer in layers],
+        "ops": explained.bottleneck.ops,
+        "mapped_share": explained.bottleneck.mapped_share,
+        "silences": timeline.silences,
+        "stuck_in": build.stuck_in,
+        "layers_done": build.layers_done and {"done": build.layers_done[0], "of": build.layers_done[1]},
+        "forecast": timeline.forecast,
+        "timing_cache": {"mode": stated.cache_mode, **msgspec.structs.asdict(timeline.cache)},
+        "memory": {
+            "peak_host_bytes": build.peak_host_bytes or None,
+            "peak_gpu_bytes": build.peak_gpu_bytes or None,
+            **{f"{name}_bytes": stated.sizes.get(name) for name in ("weights", "engine", "activations", "scratch")},
+        },
+        "skipped_tactics": stated.skipped,
+        "inputs": stated.counts and stated.counts[0],
+        "outputs": stated.counts and stated.counts[1],
+        "bindings": list(stated.bindings.values()),
+        "errors": stated.errors,
+    }

@@ -1,0 +1,1 @@
+"""Logs that other programs saved: trtexec, Python, Polygraphy and onnxruntime."""

@@ -1,0 +1,64 @@
+"""Seconds into a build, from stamps that count whole seconds, in local time, on dates that may not exist."""
+
+from __future__ import annotations
+
+import datetime
+import re
+
+_DAY = 86400
+_LONGEST_SILENCE = 30 * _DAY  # a longer leap is a board that started in 1970 and has learnt the date
+_OUT_OF_ORDER = 600  # stdout and stderr overtake each other; a larger step back is a clock that was set
+_NUMBERS = re.compile(r"\d+")
+Date = tuple[int, int, int]
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.stamped = False
+        self._stamp = ""
+        self._date: Date = (0, 0, 0)
+        self._time = 0.0
+        self.elapsed = 0.0  # by the stamps alone
+        self._whole_seconds = True
+
+    def read(self, stamp: str) -> None:
+        if stamp == self._stamp:
+            return
+        self._stamp = stamp
+        date, time = _parse(stamp)
+        self._whole_seconds = "." not in stamp and "," not in stamp
+        step = self._step_to(date, time) if self.stamped else 0.0
+        if not -_OUT_OF_ORDER < step < 0:
+            self._date, self._time, self.stamped = date, time, True
+            self.elapsed += step if 0 < step < _LONGEST_SILENCE else 0.0
+            self.now = max(self.now, self.elapsed)
+
+    def refine(self, at: float) -> None:
+        """Take a time that follows from a duration which the log states, as far as the stamps allow it."""
+        if not self.stamped:
+            self.now = max(self.now, at)
+        elif self._whole_seconds:
+            self.now = max(self.now, min(at, self.elapsed + 0.999))
+
+    def _step_to(self, date: Date, time: float) -> float:
+        step = time - self._time
+        if date == self._date:
+            return step + _DAY * (step < -_DAY / 2)
+        if date[2] == 1 and self._date[2] >= 28 and step < -_DAY / 2:  # some loggers count months from 0
+            return step + _DAY
+        try:
+            days = (datetime.date(*date) - datetime.date(*self._date)).days
+        except ValueError:
+            days = date[2] - self._date[2] if date[:2] == self._date[:2] else 1
+        return step + _DAY * days
+
+
+def _parse(stamp: str) -> tuple[Date, float]:
+    if ":" not in stamp:  # the worker's own log
+        return (0, 0, 0), float(stamp)
+    numbers = _NUMBERS.findall(stamp)
+    first, second, third, hours, minutes, seconds = map(int, numbers[:6])
+    fraction = float(f"0.{numbers[6]}") if len(numbers) > 6 else 0.0
+    date = (third, first, second) if "/" in stamp else (first, second, third)
+    return date, hours * 3600 + minutes * 60 + seconds + fraction

@@ -1,0 +1,154 @@
+"""Explaining a log that the user already has."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from buildprof.graph.loading import load_model
+from buildprof.graph.model import Model, describe_value
+from buildprof.graph.outline import outline_of
+from buildprof.records import events
+from buildprof.records.files import write_bytes
+from buildprof.records.findings import Finding
+from buildprof.records.folder import RunFolder
+from buildprof.records.logs import LogAccount
+from buildprof.records.run import Run
+from buildprof.records.settings import Settings
+from buildprof.records.shapes import Profile
+from buildprof.records.trials import BuilderInfo, TrialResult
+from buildprof.report.log_json import log_data
+from buildprof.search.log_findings import findings_of
+from buildprof.version import __version__
+
+from .log_account import account_of
+from .log_following import LogInput
+from .reporting import write_reports
+
+PathLike = str | os.PathLike[str]
+
+
+class LogJob:
+    """Everything that can be refused is checked before the log is read: stdin can be read only once."""
+
+    def __init__(self, log: PathLike, onnx: PathLike | None, out: PathLike | None = None, overwrite: bool = False):
+        self.input = LogInput(Path(log))
+        self._folder = RunFolder(Path(out)) if out else None
+        self._claim: dict[str, Any] = {
+            "resume": False,
+            "overwrite": overwrite,
+            "inputs": [Path(path) for path in (log, onnx) if path],
+        }
+        if self._folder:
+            self._folder.check_free(**self._claim)
+        self.model = load_model(Path(onnx)) if onnx else None
+
+    def conclude(self) -> LogAccount:
+        """The account of what has been read, with its reports written if there is a folder for them."""
+        account = account_of(self.input, self.model)
+        if folder := self._folder:
+            with folder.claimed(**self._claim):
+                write_bytes(folder.events, msgspec.json.Encoder().encode_lines(_events(account, self.model)))
+                folder.remove(folder.work.name, folder.log(0).parent.name)
+                write_reports(folder.root)
+        return account
+
+    def run(self) -> LogAccount:
+        self.input.read()
+        return self.conclude()
+
+
+def explain_log(
+    log: PathLike, *, onnx: PathLike | None = None, out: PathLike | None = None, overwrite: bool = False
+) -> dict[str, Any]:
+    """What `buildprof log --json` prints. `onnx` maps layers to that model's nodes; `out` is a folder for reports."""
+    return log_data(LogJob(log, onnx, out, overwrite).run())
+
+
+def run_from_log(path: PathLike, onnx: PathLike | None = None) -> Run:
+    """The log as a run with one trial for each build, in memory."""
+    job = LogJob(path, onnx)
+    record = _events(job.run(), job.model)
+    assert isinstance(record[0], events.RunStarted)
+    run = Run(record[0])
+    for event in record:
+        run.apply(event)
+    return run
+
+
+@dataclass(frozen=True)
+class LogEvidence:
+    """What diagnose takes from a log's last unfinished build, or else from its slowest."""
+
+    model: str | None  # as the log names it, which may be a path on another machine
+    settings: Settings
+    profiles: tuple[Profile, ...]
+    findings: tuple[Finding, ...]
+    result: TrialResult  # `stopped`: unfinished, and `seconds` is a lower bound. Seconds are 0 if the log has no times
+    builder: BuilderInfo  # that wrote the log; its version is empty if the log does not state it
+    states_settings: bool  # False: `settings` are only the defaults
+
+
+def evidence_from_log(path: PathLike) -> LogEvidence:
+    account = LogJob(path, None).run()
+    build, stated = account.focus, account.focus.logged.stated
+    findings = [it for it in findings_of(build.logged) if it.code not in ("not_verbose", "no_timestamps")]
+    states_settings = bool(stated.command or stated.settings)
+    if not states_settings:
+        message = "The log does not state its builder settings or shapes. Give them as flags, such as --fp16."
+        findings.append(Finding("log_lacks_settings", message))
+    return LogEvidence(
+        stated.model, build.settings, build.profiles, tuple(findings), build.result, _builder(account), states_settings
+    )
+
+
+def _builder(account: LogAccount) -> BuilderInfo:
+    stated = account.focus.logged.stated
+    return BuilderInfo("rtx" if stated.rtx else "tensorrt", stated.version or "", gpu=stated.gpu)
+
+
+def _events(account: LogAccount, model: Model | None) -> list[events.AnyEvent]:
+    focus, at = account.focus, 0.0
+    record: list[events.AnyEvent] = [
+        events.RunStarted(
+            format=events.FORMAT,
+            command="log",
+            buildprof=__version__,
+            started=datetime.now().astimezone().isoformat(" ", "seconds"),
+            system="",
+            model=_summary(model),
+            builder=_builder(account),
+            settings=focus.settings,
+            profiles=focus.profiles,
+            budget=0,
+            deadline=None,
+            jobs=1,
+            strategy=None,
+        )
+    ]
+    for build in account.builds:
+        number, nodes = build.result.number, model.size if model else 0
+        label = f"build {number}"
+        record.append(events.TrialStarted(number, label, "whole", label, None, nodes, build.settings, at=at))
+        at = round(at + build.result.seconds, 3)
+        record.append(events.TrialFinished(build.result, at=at))
+    record += [events.Found(finding, at=at) for finding in account.findings]
+    record.append(events.Blamed(focus.bottleneck, at=at))
+    if model:
+        record.append(events.Outlined(outline_of(model, focus.bottleneck, focus.bottleneck.node_seconds, "log"), at=at))
+    outcomes: dict[str, events.Outcome] = {"built": "built", "stopped": "interrupted"}
+    return [*record, events.RunFinished(outcomes.get(focus.result.status, "failed"), at=at)]
+
+
+def _summary(model: Model | None) -> events.ModelSummary:
+    if not model:
+        return events.ModelSummary("", "", 0, 0, {}, {})
+    inputs, outputs = (
+        {it.name: describe_value(it) for it in side} for side in (model.inputs, model.proto.graph.output)
+    )
+    return events.ModelSummary(model.source.name, model.source_digest, model.size, model.weight_bytes, inputs, outputs)
