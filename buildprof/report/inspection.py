@@ -1,0 +1,197 @@
+"""The result of `inspect`, for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+
+from buildprof.records.bindings import Binding, describe_shape
+from buildprof.records.findings import Finding
+from buildprof.records.shapes import format_dims
+from buildprof.records.units import counted, format_bytes, listed
+
+from .terminal import finding_line, plain
+
+Report = dict[str, Any]
+_ROWS = 15
+_NAME_LENGTH = 110
+_PIPED_WIDTH = 200
+_APART = {
+    "shape": "in shapes and indices",
+    "scalar": "in scalars",
+    "quantization": "in scales and zero points",
+    "unused": "that nothing uses",
+}
+
+
+def print_inspection(report: Report, *, every_layer: bool) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    printer = _Printer(console, every_layer)
+    if report["model"]:
+        printer.model(report)
+    if report["engine"]:
+        printer.engine(report)
+    for finding in report["findings"]:
+        console.print(finding_line(msgspec.convert(finding, Finding)), soft_wrap=True)
+
+
+class _Printer:
+    def __init__(self, console: Console, every_layer: bool) -> None:
+        self._console, self._every_layer = console, every_layer
+
+    def _say(self, text: str = "", style: str = "") -> None:
+        self._console.print(plain(text, style), soft_wrap=True)
+
+    def _table(self, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        """A heading that starts with `>` is of a column of numbers."""
+        table = Table(box=None, show_header=any(headings), padding=(0, 0, 0, 2))
+        for heading in headings:
+            number = heading.startswith(">")
+            table.add_column(
+                heading.lstrip(">"), justify="right" if number else "left", overflow="fold", no_wrap=number
+            )
+        for row in rows:
+            table.add_row(*map(plain, row))
+        self._console.print(table)
+
+    def _largest(self, headings: Sequence[str], rows: list[tuple[float, Sequence[str]]]) -> None:
+        """Each row comes with its size. Unless all are wanted, the largest are shown, still in order."""
+        ranked = sorted((index for index, row in enumerate(rows) if row[0]), key=lambda index: -rows[index][0])
+        shown = range(len(rows)) if self._every_layer else sorted(ranked[:_ROWS])
+        if shown:
+            self._say()
+            self._table(headings, (rows[index][1] for index in shown))
+            if len(rows) > len(shown):
+                self._say(f"  and {len(rows) - len(shown):,} smaller; --all lists them", "dim")
+        self._say()
+
+    def _bindings(self, bindings: list[Report]) -> None:
+        rows = [
+            (it.mode or "binding", it.name, it.dtype or "", _shape(it))
+            for it in msgspec.convert(bindings, list[Binding])
+        ]
+        self._table([""] * 4, rows)
+
+    def model(self, report: Report) -> None:
+        self._say(f"Model {report['model']}", "bold")
+        self._say(f"  {counted(report['parameters'], 'parameter')}, {format_bytes(report['bytes'])}")
+        if apart := [f"{count:,} {_APART[role]}" for role, count in report["other_constants"].items() if count]:
+            self._say(f"  Values counted apart: {', '.join(apart)}")
+        if report["flops"] is not None:
+            least = "At least " if report["flops_basis"] == "lower_bound" else ""
+            shapes = listed([f"{name}:{format_dims(dims)}" for name, dims in report["shapes"].items()])
+            self._say(f"  {least}{_scaled(report['flops'])}FLOPs{shapes and ' at '}{shapes} (a multiply-add is two)")
+        self._bindings(report["inputs"] + report["outputs"])
+        rows: list[tuple[float, Sequence[str]]] = [
+            (
+                it["parameters"] / (report["parameters"] or 1) + (it["flops"] or 0) / (report["flops"] or 1),
+                (it["name"], it["op_type"], _count(it["parameters"]), format_bytes(it["bytes"]), _flops(it["flops"])),
+            )
+            for it in report["layers"]
+        ]
+        self._largest(("node", "op", ">parameters", ">size", ">FLOPs"), rows)
+
+    def engine(self, report: Report) -> None:
+        engine = report["engine"]
+        self._say(f"Engine {engine['path'] or ''}".strip(), "bold")
+        if facts := list(_engine_facts(engine)):
+            self._say(f"  {', '.join(facts)}")
+        if engine["parameters"]:
+            stating = counted(sum(bool(it["parameters"]) for it in engine["layers"]), "layer")
+            size = format_bytes(engine["parameter_bytes"])
+            silent = sum(it["parameters"] is None for it in engine["layers"])
+            rest = f"; {silent:,} more do not say what they hold" if silent else ""
+            self._say(f"  {counted(engine['parameters'], 'parameter')}, {size}, in {stating}{rest}")
+        if engine["bindings"]:
+            self._bindings(engine["bindings"])
+        if report["bindings"]:
+            self._say(f"  {_binding_verdict(report['bindings'])}")
+        if report["comparison"]:
+            self._comparison(report["comparison"], report["parameters"])
+            return
+        rows: list[tuple[float, Sequence[str]]] = [
+            (it["parameters"] or 0, (it["name"], it["type"] or "", it["precision"] or "", _count(it["parameters"])))
+            for it in engine["layers"]
+        ]
+        self._largest(("layer", "type", "precision", ">parameters"), rows)
+
+    def _comparison(self, comparison: Report, total: int) -> None:
+        parts = {
+            "stated": "in layers that state a count",
+            "not_stated": "in layers that state none",
+            "not_found": "in nodes that no layer names",
+        }
+        if total:
+            self._say(f"  Of the model's {counted(total, 'parameter')}:")
+        for key, words in parts.items():
+            if comparison[key]:
+                self._say(f"    {comparison[key]:,} ({comparison[key] / total:.1%}) are {words}")
+        rows: list[tuple[float, Sequence[str]]] = [
+            (
+                max(it["model_parameters"], it["engine_parameters"] or 0),
+                (
+                    _layer_name(it["layers"]),
+                    _count(it["model_parameters"]),
+                    _count(it["engine_parameters"]),
+                    it["precision"] or "",
+                    ", ".join(it["reasons"]).replace("_", " "),
+                ),
+            )
+            for it in comparison["layers"]
+        ]
+        self._largest(("layer", ">model", ">engine", "precision", "differences"), rows)
+
+
+def _engine_facts(engine: Report) -> Iterable[str]:
+    if engine["builder"] or engine["tensorrt_version"]:
+        product = "TensorRT-RTX" if engine["builder"] == "rtx" else "TensorRT"
+        yield f"Built by {product} {engine['tensorrt_version'] or 'older than 8.6'}"
+    if engine["plan_bytes"]:
+        yield f"plan of {format_bytes(engine['plan_bytes'])}"
+    if engine["weight_bytes"] is not None:
+        yield f"weights of {format_bytes(engine['weight_bytes'])}"
+    if engine["layers"]:
+        yield counted(len(engine["layers"]), "layer")
+    if engine["wrapper"] == "ultralytics":
+        yield from (
+            f"{key} {engine['metadata'][key]}" for key in ("task", "imgsz", "batch") if key in engine["metadata"]
+        )
+
+
+def _binding_verdict(check: Report) -> str:
+    problems = [f"{key}: {listed(check[key])}" for key in ("missing", "extra", "retyped", "reshaped") if check[key]]
+    problems += ["reordered"] * check["reordered"]
+    return f"Bindings differ from the model's ({'; '.join(problems)})" if problems else "Bindings match the model's"
+
+
+def _shape(binding: Binding) -> str:
+    if binding.shape is None:
+        return ""
+    ranges = f" (min / opt / max: {'; '.join(map(str, binding.ranges))})" if binding.ranges else ""
+    return describe_shape(binding.shape) + ranges
+
+
+def _layer_name(names: list[str]) -> str:
+    name = names[0] if len(names[0]) <= _NAME_LENGTH else f"{names[0][: _NAME_LENGTH - 3]}..."
+    return f"{name} and {len(names) - 1:,} more" if len(names) > 1 else name
+
+
+def _count(count: int | None) -> str:
+    return "?" if count is None else f"{count:,}"
+
+
+def _flops(count: int | None) -> str:
+    return "?" if count is None else _scaled(count).strip()
+
+
+def _scaled(count: int) -> str:
+    for size, prefix in ((10**12, "T"), (10**9, "G"), (10**6, "M")):
+        if count >= size:
+            return f"{count / size:,.2f} {prefix}"
+    return f"{count:,} "
