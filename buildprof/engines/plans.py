@@ -30,7 +30,7 @@ class NotAnEngine(InputError):
 class Plan:
     path: Path
     builder: Literal["tensorrt", "rtx"]
-    version: str | None  # None: older than 8.6, whose headers have none
+    version: str | None  # None: the header has none, as before 8.6
     offset: int
     length: int
     stated_length: int | None  # by its header
@@ -41,7 +41,7 @@ class Plan:
 
     @property
     def made_by(self) -> str:
-        return f"{'TensorRT-RTX' if self.builder == 'rtx' else 'TensorRT'} {self.version or 'older than 8.6'}"
+        return f"{'TensorRT-RTX' if self.builder == 'rtx' else 'TensorRT'} {self.version or 'of unknown version'}"
 
     def require_whole(self) -> None:
         if self.stated_length and self.length < self.stated_length:
@@ -75,12 +75,11 @@ def _at(path: Path, head: bytes, offset: int, size: int) -> Plan:
     header = head[offset : offset + 128]
     if len(header) < _HEADER.size:
         raise InputError(f"The engine {path} is cut short inside its header. Copy or build it again.")
-    if header.startswith(b"ptrt"):
-        return Plan(path, "tensorrt", None, offset, size - offset, None)
     stated, *version = _HEADER.unpack_from(header)
-    if not version[0]:
-        raise InputError(f"The engine {path} has a damaged header. Copy or build it again.")
-    builder: Literal["tensorrt", "rtx"] = "rtx" if version[0] < _OLDEST_CLASSIC_MAJOR else "tensorrt"
+    is_rtx = header.startswith(b"vtrt") and version[0] < _OLDEST_CLASSIC_MAJOR
+    builder: Literal["tensorrt", "rtx"] = "rtx" if is_rtx else "tensorrt"
+    if header.startswith(b"ptrt") or version[0] < (1 if is_rtx else _OLDEST_CLASSIC_MAJOR):
+        return Plan(path, builder, None, offset, size - offset, None)
     # The length is not documented, so it is trusted only in a header with the known layout.
     stated = stated if _FIRST_SECTION in header or len(header) < 128 else None
     return Plan(path, builder, ".".join(map(str, version)), offset, size - offset, stated)

@@ -151,7 +151,7 @@ class _Printer:
 def _engine_facts(engine: Report) -> Iterable[str]:
     if engine["builder"] or engine["tensorrt_version"]:
         product = "TensorRT-RTX" if engine["builder"] == "rtx" else "TensorRT"
-        yield f"Built by {product} {engine['tensorrt_version'] or 'older than 8.6'}"
+        yield f"Built by {product} {engine['tensorrt_version'] or 'of unknown version (a header gives it from 8.6 on)'}"
     if engine["plan_bytes"]:
         yield f"plan of {format_bytes(engine['plan_bytes'])}"
     if engine["weight_bytes"] is not None:

@@ -62,7 +62,7 @@ def test_a_real_plan_is_found_in_each_wrapper(read, wrapper, wrap):
 
 def test_classic_headers(read):
     assert read(CLASSIC_PLAN).made_by == "TensorRT 8.6.1.6"
-    assert read(b"ptrt\xe8\0\0\0".ljust(64, b"\1")).made_by == "TensorRT older than 8.6"
+    assert read(b"ptrt\xe8\0\0\0".ljust(64, b"\1")).made_by == "TensorRT of unknown version"
 
 
 def test_a_checkpoint_gives_its_names_and_runs_nothing(read, tmp_path):
