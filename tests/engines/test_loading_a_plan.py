@@ -10,12 +10,12 @@ from tests.engines.samples import CLASSIC_PLAN, convnet, convnet_layers
 from tests.support import codes
 
 STAND_IN = """
-import ctypes, enum
+import enum, sys
 from unittest.mock import Mock
 
 __version__ = {version!r}
-ctypes.CDLL = lambda name: Mock(**{{"cuInit.return_value": 0, "cuDeviceGet.return_value": 0,
-                                   "cuDeviceGetName": lambda name, *_: setattr(name, "value", b"GPU")}})
+gpu = next(module for name, module in sys.modules.items() if name.endswith(".gpu"))  # the worker's
+gpu.visible_gpus = lambda: [gpu.Gpu("GPU", "sm89")]
 ILogger = object
 TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
 DataType = enum.Enum("DataType", "FLOAT HALF")
