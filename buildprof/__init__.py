@@ -15,15 +15,20 @@ if TYPE_CHECKING:
     from .records.settings import Settings
     from .workflows.building import build
     from .workflows.diagnosing import diagnose
+    from .workflows.loading import Engines, load
+    from .workflows.logs import explain_log
     from .workflows.result import Result
 
-__all__ = ["InputError", "Result", "Settings", "__version__", "build", "diagnose"]
+__all__ = ["Engines", "InputError", "Result", "Settings", "__version__", "build", "diagnose", "explain_log", "load"]
 
 _HOMES = {
     "InputError": "records.errors",
     "Settings": "records.settings",
     "build": "workflows.building",
     "diagnose": "workflows.diagnosing",
+    "Engines": "workflows.loading",
+    "load": "workflows.loading",
+    "explain_log": "workflows.logs",
     "Result": "workflows.result",
 }
 

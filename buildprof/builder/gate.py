@@ -5,13 +5,11 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-import re
-import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
-from typing import Literal
+from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 
@@ -19,41 +17,39 @@ from buildprof.processes.child import Child, Reply
 from buildprof.records.events import TrialFinished, TrialStarted
 from buildprof.records.folder import RunFolder
 from buildprof.records.journal import Journal
-from buildprof.records.timeline import Timeline
-from buildprof.records.trials import Status, Trial, TrialResult
-from buildprof.records.units import format_bytes
-from buildprof.timeline.stamped import LogFollower
-from buildprof.timeline.tracker import Tracker
+from buildprof.records.settings import Settings
+from buildprof.records.trials import StopEarly, Trial, TrialResult
 
+from .caches import SharedCache
+from .seats import Claim, Seats
+from .watching import Running, Watch
 from .workers import WorkerFailed, Workers
 
-StopEarly = Callable[[float, Tracker], bool]
+__all__ = ["LocalGate", "Running"]
 
-_LOG_LIMIT_BYTES = 2 << 30
-_LAYERS_RECORDED = 2000  # the rest are in the trial's log
 _GROWTH_BEFORE_RETIRING = 1 << 30  # memory that a worker keeps would count against its next trial
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|bad_alloc|cudaErrorMemoryAllocation", re.IGNORECASE)
-
-
-@dataclass
-class Running:
-    """A trial in progress, for those who show it."""
-
-    trial: Trial
-    stop_early: StopEarly | None
-    stopped: threading.Event = field(default_factory=threading.Event)
-    tracker: Tracker | None = None
-    seconds: float = 0.0
+# Stored runs know their trials by keys in which these first settings always appear, and the rest only if set.
+_SETTINGS_ALWAYS_IN_A_KEY = 17
 
 
 class LocalGate:
     def __init__(
-        self, workers: Workers, folder: RunFolder, journal: Journal, *, jobs: int, memory: int, until: float
+        self,
+        workers: Workers,
+        folder: RunFolder,
+        journal: Journal,
+        *,
+        jobs: int,
+        memory: int,
+        until: float,
+        cache: SharedCache | None = None,
     ) -> None:
         self.jobs = jobs
         self.running: dict[Future[TrialResult], Running] = {}
         self._workers, self._folder, self._journal = workers, folder, journal
-        self._memory, self._until = memory, until
+        self._memory, self._until, self._cache = memory, until, cache
+        self._builder = workers.builder(math.inf)
+        self._seats = Seats(self._builder.gpus if self._builder.kind == "tensorrt" else ())
         self._slots = ThreadPoolExecutor(jobs, "trial")
         self._numbers = itertools.count(max(journal.run.trials, default=0) + 1)
         self._past = {it.start.key: it.result for it in journal.run.trials.values() if it.finished}
@@ -84,63 +80,86 @@ class LocalGate:
             self.stop(trial)
         self._slots.shutdown()
 
+    def ask_alone(self, request: Mapping[str, Any]) -> Reply:
+        """Give a worker a job that is no build, with a GPU to itself."""
+        with self._worker(Claim(), bool) as worker:
+            if worker is None:
+                return Reply("timeout", 0.0, 0)
+            try:
+                reply = worker.result().ask(request, self._until - time.monotonic(), self._memory)
+            except WorkerFailed as error:
+                return Reply("stopped", 0.0, 0, error=str(error))
+            if reply.status != "done" or "failed" in reply.value:
+                worker.result().kill()  # a CUDA error stays with its process
+            return reply
+
+    @contextmanager
+    def _worker(self, claim: Claim, stopped: Callable[[], bool]) -> Iterator[Future[Child] | None]:
+        """One that has started, or failed to. None if it is no longer wanted."""
+
+        def unwanted() -> bool:
+            return stopped() or time.monotonic() >= self._until
+
+        with self._seats.taken(claim, unwanted) as gpu:
+            if gpu is None:
+                yield None
+                return
+            pool = self._workers.on_gpu(gpu)
+            worker = pool.take()
+            try:
+                while not unwanted() and not worker.done():
+                    wait([worker], 0.05)
+                yield None if unwanted() else worker
+            finally:
+                pool.give_back(worker)
+
     def _run(self, running: Running) -> TrialResult:
         trial, key = running.trial, _key(running.trial)
-        if past := self._recall(key, trial):
+        if past := self._recall(key, running):
             return past
-        worker = self._workers.take()
-        while not (unwanted := running.stopped.is_set() or time.monotonic() >= self._until) and not worker.done():
-            wait([worker], 0.05)
-        if unwanted:
-            self._workers.give_back(worker)
-            return TrialResult(0, "stopped", 0.0)
-        number = next(self._numbers)
-        limit = None if math.isinf(trial.limit) else trial.limit
-        self._journal.emit(
-            TrialStarted(number, trial.label, trial.role, key, limit, trial.subject.nodes, trial.settings)
-        )
-        try:
-            result = self._build(number, running, worker.result())
-            self._workers.give_back(worker)
-        except WorkerFailed as error:
-            result = TrialResult(number, "crashed", 0.0, error=f"The builder did not start: {error}")
+        with self._worker(Claim(trial.cpu_bound, running.is_compiling), running.stopped.is_set) as worker:
+            if worker is None:
+                return TrialResult(0, "stopped", 0.0)
+            number = next(self._numbers)
+            limit = None if math.isinf(trial.limit) else trial.limit
+            self._journal.emit(
+                TrialStarted(number, trial.label, trial.role, key, limit, trial.subject.nodes, trial.settings)
+            )
+            try:
+                result = self._build(number, key, running, worker.result())
+            except WorkerFailed as error:
+                result = TrialResult(number, "crashed", 0.0, error=f"The builder did not start: {error}")
         self._past[key] = result
         self._journal.emit(TrialFinished(result))
         return result
 
-    def _recall(self, key: str, trial: Trial) -> TrialResult | None:
+    def _recall(self, key: str, running: Running) -> TrialResult | None:
         """A past result that answers this trial. A timeout holds only up to the limit that it ran under."""
-        past = self._past.get(key)
+        past, trial = self._past.get(key), running.trial
         if past is None or trial.repeat:
             return None
         if past.built:
             usable = trial.role == "probe" or self._folder.trial_engine(past.number).exists()
+        elif past.doomed and running.stop_early and past.timeline.forecast:
+            usable = bool(running.stop_early(past.timeline.forecast))
         else:
             usable = past.status == "failed" or (past.status == "timeout" and past.seconds >= trial.limit)
         return past if usable else None
 
-    def _build(self, number: int, running: Running, child: Child) -> TrialResult:
+    def _build(self, number: int, key: str, running: Running, child: Child) -> TrialResult:
         trial, log_path = running.trial, self._folder.log(number)
         log_path.unlink(missing_ok=True)
-        log = LogFollower(log_path)
-        running.tracker = log.tracker
-
-        def watch(seconds: float) -> Literal["stopped", "timeout"] | None:
-            running.seconds = seconds
-            log.read_some()
-            if running.stopped.is_set() or log.size > _LOG_LIMIT_BYTES:
-                return "stopped"
-            if log.tracker.done:  # only saving is left
-                return None
-            if seconds >= trial.limit or time.monotonic() >= self._until:
-                return "timeout"
-            return "stopped" if running.stop_early and running.stop_early(seconds, log.tracker) else None
-
+        # A cache would make a second probe look quicker, and level 0 ignores one.
+        cache = None if trial.role == "probe" or trial.settings.optimization_level == 0 else self._cache
+        cancel = (self._folder.work / f"trial-{number:03}.cancel").absolute()
+        watch = Watch(running, log_path, self._until, cancel if cache and self._builder.cancels else None)
         request = {
             "job": "build",
             "model": str(trial.subject.path.absolute()),
             "profiles": msgspec.to_builtins(trial.subject.profiles),
             "settings": msgspec.to_builtins(trial.settings),
+            "timing_cache": cache and str(cache.path),
+            "cancel": str(cancel),
             "log": str(log_path.absolute()),
             "engine": None if trial.role == "probe" else str(self._folder.trial_engine(number).absolute()),
         }
@@ -148,38 +167,16 @@ class LocalGate:
         reply = child.ask(request, memory=self._memory, watch=watch)
         if reply.status != "done" or "error" in reply.value or child.memory() > memory_before + _GROWTH_BEFORE_RETIRING:
             child.kill()  # after a failure, the builder's state cannot be trusted
-        if log.size > _LOG_LIMIT_BYTES:
-            reply = Reply("error", reply.seconds, reply.peak_memory, error="The builder flooded its log.")
-        else:
-            log.read_all()
-        if trial.role == "probe" and reply.status in ("done", "timeout", "stopped"):
+        result = watch.result(number, reply, self._memory)
+        if trial.role == "probe" and result.status in ("built", "timeout", "stopped"):
             log_path.unlink(missing_ok=True)
-        return self._result(number, reply, log.tracker.timeline(None if reply.status == "done" else reply.seconds))
-
-    def _result(self, number: int, reply: Reply, timeline: Timeline) -> TrialResult:
-        answer = reply.value or {}
-        error = answer.get("error", reply.error)
-        status: Status
-        if reply.status in ("done", "error", "crashed") and _OUT_OF_MEMORY.search(error):
-            status = "out_of_memory"
-        elif reply.status == "done" or reply.status == "error":
-            status = "failed" if error or "error" in answer else "built"
-        else:
-            status = reply.status
-        if reply.status == "out_of_memory" and not error:
-            error = f"The builder reached {format_bytes(reply.peak_memory)}; the limit is {format_bytes(self._memory)}."
-        return TrialResult(
-            number,
-            status,
-            math.ceil(answer.get("seconds", reply.seconds) * 1000) / 1000,
-            reply.peak_memory,
-            msgspec.structs.replace(timeline, layers=timeline.layers[:_LAYERS_RECORDED]),
-            error[:3000],
-            tuple(answer.get("rejected_nodes", ())),
-            answer.get("parsed", True),
-        )
+        if cache is None:
+            return result
+        cold = cache.cold_seconds(key, result, warm=result.built and reply.value["warm_cache"])
+        return msgspec.structs.replace(result, cold_seconds=cold)
 
 
 def _key(trial: Trial) -> str:
-    identity = (trial.subject.digest, trial.subject.profiles, trial.settings)
+    settings = {name: getattr(trial.settings, name) for name in Settings.__struct_fields__[:_SETTINGS_ALWAYS_IN_A_KEY]}
+    identity = (trial.subject.digest, trial.subject.profiles, settings | trial.settings.changes_from(Settings()))
     return hashlib.sha256(msgspec.json.encode(identity, order="sorted")).hexdigest()[:24]

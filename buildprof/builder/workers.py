@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -68,6 +68,7 @@ class Workers:
         self._children: list[Child] = []
         self._starter = ThreadPoolExecutor(64, "worker-start")
         self._info: BuilderInfo | None = None
+        self._on_other_gpus: dict[int, Workers] = {}
         self._found = self._starter.submit(self._find, _KINDS[kind])
         self._idle: list[Future[Child]] = [self._found]
 
@@ -79,6 +80,17 @@ class Workers:
         self._found.result()
         assert self._info
         return self._info
+
+    def on_gpu(self, index: int) -> Workers:
+        """The pool for another of the builder's GPUs, started when it is first asked for."""
+        with self._lock:
+            if index == 0 or self._closed:
+                return self
+            assert self._info
+            if index not in self._on_other_gpus:
+                pool = self._on_other_gpus[index] = Workers(replace(self._choice, kind=self._info.kind, device=index))
+                pool._info = self._info
+            return self._on_other_gpus[index]
 
     def _find(self, kinds: tuple[str, ...]) -> Child:
         reasons = []
@@ -138,6 +150,8 @@ class Workers:
             self._closed = True
         for child in self._children:
             child.kill()
+        for pool in self._on_other_gpus.values():
+            pool.close()
 
 
 def _usable(worker: Future[Child]) -> bool:

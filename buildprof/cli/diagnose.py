@@ -54,14 +54,18 @@ def diagnose(
     timing_iterations: Annotated[int | None, Option(metavar="N", help="Runs averaged in each timing.")] = None,
     threads: Annotated[int | None, Option(metavar="N", help="Threads for each build.")] = None,
     timing_cache: options.TimingCache = None,
+    cold: options.Cold = False,
     plugins: options.Plugins = None,
     strategy: Annotated[str, Option(metavar="NAME|FILE", help="default, quick, profile, or a TOML file.")] = "default",
     simplify: Annotated[bool, Option(help="Let retries use a simplified model.")] = True,
     locate: Annotated[bool, _flag("--locate", "Probe for the costliest ops even if the first build fits.")] = False,
+    first: Annotated[bool, _flag("--first", "Stop at the first engine that fits, not the fastest.")] = False,
+    inputs: options.Inputs = None,
+    tolerance: options.Tolerance = None,
     allow: Annotated[str, Option(metavar="CHANGES", help="What a cure may give up: shapes, precision.")] = "",
     random_weights: Annotated[bool, _flag("--random-weights", "Keep your weights out of culprit.onnx.")] = False,
     max_pieces: Annotated[int, Option(metavar="N", help="The most engines to split into; 1 forbids splits.")] = 64,
-    jobs: Annotated[int | None, Option(metavar="N", help="Builds at once. [default: 1; on RTX, one a core]")] = None,
+    jobs: Annotated[int | None, Option(metavar="N", help="Builds at once. [default: by cores and GPUs]")] = None,
     memory: options.Memory = None,
     builder: Annotated[str, Option(metavar="NAME", help="auto, tensorrt or rtx.")] = "auto",
     builder_python: options.BuilderPython = None,
@@ -117,10 +121,9 @@ def diagnose(
         from buildprof.report.plan import plan_lines
         from buildprof.report.terminal import plain
         from buildprof.workflows.planning import plan
+        from buildprof.workflows.request import Request
 
-        request = diagnosing.Request.of(
-            path, given=parse_profiles(shapes, min_shapes, opt_shapes, max_shapes), **arguments
-        )
+        request = Request.of(path, given=parse_profiles(shapes, min_shapes, opt_shapes, max_shapes), **arguments)
         with closing(request.start_workers(builder, builder_python, target, device)) as workers:
             data = plan(request, workers)
         if as_json:
@@ -146,6 +149,10 @@ def diagnose(
             resume=resume,
             overwrite=overwrite,
             progress=True,
+            first=first,
+            inputs=inputs,
+            tolerance=tolerance,
+            cold=cold,
             **arguments,
         ),
         as_json=as_json,

@@ -22,7 +22,16 @@ Target = Annotated[
     str | None, Option(metavar="GPUS", help="What RTX builds for: sm86,sm89. [default: this GPU, or sm89]")
 ]
 Device = Annotated[int | None, Option(metavar="N", help="The GPU to build on.")]
-TimingCache = Annotated[Path | None, Option(metavar="FILE", help="A timing cache to load, and to save after a build.")]
+TimingCache = Annotated[
+    Path | None, Option(metavar="FILE", help="A timing cache, in place of the one that runs share.")
+]
+Cold = Annotated[bool, Option("--cold", help="Start with an empty timing cache, not the one that runs share.")]
+Inputs = Annotated[
+    Path | None, Option(metavar="FILE", help="Inputs to check engines on: .npz or Polygraphy's JSON. [default: random]")
+]
+Tolerance = Annotated[
+    float | None, Option(metavar="X", help="The relative output error to accept. [default: by precision]")
+]
 Plugins = Annotated[list[Path] | None, Option("--plugin", metavar="FILE", help="A plugin library to load. Repeatable.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the output folder holds.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]

@@ -31,13 +31,13 @@ class _NoReference(Exception):
 
 
 @functools.lru_cache(maxsize=1)
-def _source(path: Path) -> Model:
+def source_model(path: Path) -> Model:
     return load_model(path)
 
 
 def open_variant(source: Path, graph: Path) -> Model:
     """A graph that was saved without its large weights, joined to those of the user's model."""
-    return _source(source).with_proto(onnx.load(graph))
+    return source_model(source).with_proto(onnx.load(graph))
 
 
 def brief(error: Exception) -> str:
@@ -50,8 +50,8 @@ def _references(source: Path, points: tuple[_Point, ...]) -> list[tuple[Arrays, 
     problem = "its outputs are all NaN or infinite on sample inputs"
     for plain in (False, True):
         try:
-            session = Session(_source(source))
-            feeds = [sample_inputs(_source(source), dict(point), plain=plain) for point in points]
+            session = Session(source_model(source))
+            feeds = [sample_inputs(source_model(source), dict(point), plain=plain) for point in points]
             runs = [(inputs, session.run(inputs)) for inputs in feeds]
             finite = [np.isfinite(array) for _, outputs in runs for array in outputs.values() if array.size]
         except Exception as error:  # onnxruntime's errors share no other base class
@@ -76,7 +76,7 @@ def _compare(source: Path, stages: list[Callable[[], Model]], points: list[dict[
                 known.update(session.run(known))
     except Exception as error:
         return Comparison(f"onnxruntime runs the original, but not this: {brief(error)}")
-    tolerance = tolerance_of(_source(source))
+    tolerance = tolerance_of(source_model(source))
     for point, (_, expected), actual in zip(distinct, references, tensors, strict=True):
         if mismatch := difference(expected, actual, tolerance):
             return Comparison(f"{mismatch} at {','.join(f'{name}:{format_dims(dims)}' for name, dims in point)}")

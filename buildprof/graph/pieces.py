@@ -45,6 +45,27 @@ def with_concats_trimmed(part: Part) -> Part:
     )
 
 
+def with_entry_casts(part: Part) -> Part:
+    """Each FP32 input goes through a Cast to FP32.
+
+    Classic TensorRT gives its graph compiler only graphs with an op that needs it, as a Cast does. Without one, the
+    middle of a transformer is built layer by layer, which takes far longer and says nothing about the whole.
+    """
+    proto = copy_of(part.model.proto)
+    graph, casts = proto.graph, []
+    for value in graph.input:
+        readers = [node for node in graph.node if value.name in node.input]
+        if readers and value.type.tensor_type.elem_type == TensorProto.FLOAT:
+            cast = f"{value.name}_buildprof_entry"
+            casts.append(helper.make_node("Cast", [value.name], [cast], cast, to=TensorProto.FLOAT))
+            for node in readers:
+                node.input[:] = [cast if name == value.name else name for name in node.input]
+    nodes = [*casts, *graph.node]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    return Part(part.model.with_proto(proto), part.profiles)
+
+
 class Extractor:
     def __init__(self, flow: Dataflow, table: TensorTable, profiles: tuple[Profile, ...]) -> None:
         self._flow, self._tensors, self._profiles = flow, table.tensors, profiles

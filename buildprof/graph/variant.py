@@ -22,7 +22,7 @@ from .cuts import CutPlanner, ranges_between
 from .dataflow import Dataflow
 from .half import Halver
 from .model import Model
-from .pieces import Extractor, Part
+from .pieces import Extractor, Part, with_entry_casts
 from .structure import Structure
 from .tensors import TensorTable, measure_tensors
 from .walk import writes
@@ -171,11 +171,12 @@ class Variant:
         wanted, origins = set(user_nodes), self.model.origins
         return [at for at, node in enumerate(self.flow.working) if not wanted.isdisjoint(origins.get(node.name, ()))]
 
-    def pieces(self, cuts: Collection[int]) -> list[Piece]:
+    def pieces(self, cuts: Collection[int], *, entry_casts: bool = False) -> list[Piece]:
         if not cuts:
             return [self.whole()]
         spans = ranges_between(cuts, len(self.flow))
-        return [self.written(part, span) for part, span in zip(self.extractor.chain(spans), spans, strict=True)]
+        parts = (with_entry_casts(part) if entry_casts else part for part in self.extractor.chain(spans))
+        return [self.written(part, span) for part, span in zip(parts, spans, strict=True)]
 
     def check_runs(self) -> None:
         """Raise CannotSplit before any time is spent on pieces that could never be verified."""

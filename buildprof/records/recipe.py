@@ -56,6 +56,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     budget_seconds: float
     build_seconds: float
     warm_timing_cache: bool = False
+    share_gpu: bool = True  # whether its pieces may be built on one GPU at once
+    entry_casts: bool = False  # whether each piece begins with a Cast that keeps it in the graph compiler
     pieces: tuple[RecipePiece, ...]
 
 

@@ -32,6 +32,9 @@ class ShapeRange(Struct, frozen=True, omit_defaults=True):
         same_rank = len(self.min) == len(self.opt) == len(self.max)
         return same_rank and all(low <= mid <= high for low, mid, high in zip(*self.points, strict=True))
 
+    def holds(self, dims: Dims) -> bool:
+        return ShapeRange(self.min, dims, self.max).ordered
+
     def __str__(self) -> str:
         return format_dims(self.opt) if self.fixed else " / ".join(map(format_dims, self.points))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,11 +11,12 @@ from msgspec import Struct
 
 from .settings import Settings
 from .shapes import Profile
-from .timeline import Timeline
+from .timeline import Forecast, Timeline
 
 Status = Literal["built", "timeout", "out_of_memory", "failed", "crashed", "stopped"]
 Role = Literal["whole", "piece", "probe"]
 BuilderKind = Literal["tensorrt", "rtx"]
+StopEarly = Callable[[Forecast], str | None]  # gives the reason
 
 
 class BuilderInfo(Struct, frozen=True):
@@ -26,6 +28,9 @@ class BuilderInfo(Struct, frozen=True):
     lacks: tuple[str, ...] = ()  # names of Settings that it has no equivalent for
     tactic_sources: tuple[str, ...] = ()
     default_tactic_sources: tuple[str, ...] = ()
+    gpus: tuple[int, ...] = ()  # the visible ones that are like the first
+    cannot_run: str = "it is not known whether this builder can"  # why its engines cannot run here; empty if they can
+    cancels: bool = False
 
     def __str__(self) -> str:
         name = "TensorRT-RTX" if self.kind == "rtx" else "TensorRT"
@@ -51,6 +56,7 @@ class Trial:
     limit: float
     role: Role = "whole"
     repeat: bool = False  # build it even if the gate remembers an answer
+    cpu_bound: bool = False  # expected to compile rather than time tactics, so it may share a GPU
 
 
 class TrialResult(Struct, frozen=True):
@@ -62,6 +68,8 @@ class TrialResult(Struct, frozen=True):
     error: str = ""
     rejected_nodes: tuple[str | int, ...] = ()  # by the parser: names, or positions in the graph
     parsed: bool = True
+    doomed: bool = False  # stopped because its forecast was clearly past its limit
+    cold_seconds: float | None = None  # what an empty timing cache would have made of it, if it had a warm one
 
     @property
     def built(self) -> bool:

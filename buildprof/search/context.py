@@ -13,18 +13,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
+from msgspec.structs import replace
+
 from buildprof.graph.variant import Piece, Variant
+from buildprof.records.checks import EngineCheck
 from buildprof.records.events import Found
 from buildprof.records.findings import Finding
 from buildprof.records.journal import Emit
 from buildprof.records.settings import Settings
-from buildprof.records.trials import BuilderInfo, Trial, TrialResult
+from buildprof.records.timeline import Forecast
+from buildprof.records.trials import BuilderInfo, StopEarly, Trial, TrialResult
+from buildprof.records.units import format_seconds
+
+from .strategy import Step
 
 
 class Gate(Protocol):
     jobs: int
 
-    def start(self, trial: Trial) -> Future[TrialResult]: ...
+    def start(self, trial: Trial, stop_early: StopEarly | None = None) -> Future[TrialResult]: ...
 
     def wait(self, trials: Collection[Future[TrialResult]], seconds: float = math.inf) -> None: ...
 
@@ -42,11 +49,33 @@ class Context:
     max_pieces: int
     allowed: frozenset[str] = frozenset()  # changes of contract
     always_locate: bool = False
+    first: bool = False  # stop at the first engine that fits
+    prove: Callable[[Candidate], EngineCheck | None] = lambda candidate: None
+    deliver: Callable[[Candidate], None] = lambda candidate: None  # hears of each best one that fits
     clock: Callable[[], float] = time.monotonic
 
     @property
     def seconds_left(self) -> float:
         return self.until - self.clock()
+
+    def settings_for(self, step: Step) -> Settings:
+        return replace(self.settings, **step.changes(self.settings, self.builder))
+
+    def jobs_for(self, *, cpu_bound: bool) -> int:
+        """How many such trials the gate will run at once."""
+        if cpu_bound or self.builder.kind == "rtx" or not self.builder.gpus:
+            return self.gate.jobs
+        return min(self.gate.jobs, len(self.builder.gpus))
+
+    def start(self, trial: Trial, *, may_stop_early: bool = True) -> Future[TrialResult]:
+        """The trial ends as soon as its forecast is clearly past its limit."""
+
+        def hopeless(forecast: Forecast) -> str | None:
+            if forecast.at_least <= trial.limit:
+                return None
+            return f"By its forecast it needs about {format_seconds(forecast.seconds)}, so it was stopped."
+
+        return self.gate.start(trial, hopeless if may_stop_early else None)
 
     def result_of(self, trial: Future[TrialResult]) -> TrialResult:
         self.gate.wait([trial])
@@ -81,6 +110,12 @@ class Candidate:
     pieces: Sequence[Piece]
     results: Sequence[TrialResult]
     jobs: int
+    compiled: bool = False  # its pieces go to the graph compiler, so they may share a GPU
+    check: EngineCheck | None = None
+
+    @property
+    def latency(self) -> float | None:
+        return self.check.latency_ms if self.check else None
 
     @property
     def seconds(self) -> float:

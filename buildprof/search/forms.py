@@ -6,10 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
-from buildprof.graph.variant import Variant
+from buildprof.graph.variant import CannotSplit, Variant
 from buildprof.records.shapes import Profile, ShapeRange
 
 from .context import Context
+from .rolling import with_blocks_rolled
+from .strategy import Step
 
 
 @dataclass
@@ -19,14 +21,29 @@ class Forms:
     prepare: Callable[[tuple[Profile, ...]], Variant]  # for other shapes
     rewritten: Variant | None = None
     distrust_prepared: bool = False
+    why_not_rolled: str = ""
+    _rolled: Variant | None = None
+
+    def for_step(self, step: Step, context: Context) -> Variant:
+        if step.concedes == "shapes":
+            return self.prepare(self.pinned_profiles)
+        variant = self.original if step.model == "original" else self.rewritten or self.simplified(context)
+        return self._rolled_if_possible(variant, context) if step.action == "roll" else variant
+
+    def _rolled_if_possible(self, variant: Variant, context: Context) -> Variant:
+        if self._rolled is None:
+            self._rolled, self.why_not_rolled = variant, "its blocks could not be rolled"
+            with context.dispensable("Rolling the blocks"):
+                try:
+                    self._rolled, self.why_not_rolled = with_blocks_rolled(variant), ""
+                except CannotSplit as reason:
+                    self.why_not_rolled = str(reason)
+        return self._rolled
 
     def simplified(self, context: Context) -> Variant:
         while not self.prepared.done() and context.seconds_left > 0:
             wait([self.prepared], 0.1)
         return self.prepared.result() if self.prepared.done() and not self.distrust_prepared else self.original
-
-    def furthest(self, context: Context) -> Variant:
-        return self.rewritten or self.simplified(context)
 
     @property
     def pinned_profiles(self) -> tuple[Profile, ...]:

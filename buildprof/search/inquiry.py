@@ -71,7 +71,11 @@ class Inquiry:
         try:
             _ = variant.structure  # before calibrating, which needs a quiet machine
             prober = Prober(bench, variant, bench.calibrate(variant), compiled=compiled)
-            self.located = locate_failure(prober, result) if self._broke else Locator(prober, result.seconds).run()
+            self.located = (
+                locate_failure(prober, result)
+                if self._broke
+                else Locator(prober, min(result.seconds, self._context.budget)).run()
+            )
         except OutOfTime:
             self.located = Located(variant)
         except CannotSplit as reason:

@@ -1,30 +1,27 @@
-"""Climbing a strategy's steps until a build fits the budget."""
+"""Climbing a strategy's steps until a build fits the budget, and then looking for one that runs faster."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from msgspec.structs import replace
-
 from buildprof.graph.variant import CannotSplit, Variant
 from buildprof.records.events import Found, StepSkipped
-from buildprof.records.settings import Settings
 from buildprof.records.trials import Role, Trial, TrialResult
 from buildprof.records.units import format_seconds
 
 from .context import Candidate, Context
 from .curing import cure
-from .failures import describe_failure, error_text, folding_did_help, folding_might_help
+from .failures import describe_failure, error_text
 from .forms import Forms, same_graph
 from .inquiry import Attempt, Inquiry
-from .locating.located import Culprit
-from .skipping import cannot_apply, cannot_reach
+from .skipping import Skipper
 from .splitting import Splitter
+from .standing import Standing
 from .strategy import Step
 
-_BUDGETS_KEPT_FOR_A_STEP = 0.6  # for each later build or split that is not optional
 _HEAD_START = 0.4  # of the budget: after this, a free job starts the next build in case the first misses
+_FAR_PAST_THE_BUDGET = 2
 _WHAT_IS_GIVEN_UP = {"shapes": "takes only the opt shapes", "precision": "computes in FP32, and so runs more slowly"}
 
 
@@ -33,162 +30,94 @@ class Ladder:
         self._context, self._steps, self._forms = context, list(steps), forms
         if context.always_locate and not any(step.action == "locate" for step in steps):
             self._steps.append(Step("locate", "locate"))
+        self.standing = Standing(context)
+        self._skipper = Skipper(self.standing, forms, self._steps[0])
         self._started_early: dict[str, Future[TrialResult]] = {}
-        self._misses: list[Attempt] = []
-        # These two are kept up to date, so that an interrupted run can deliver what it has.
-        self.best: Candidate | None = None
-        self.inquiry: Inquiry | None = None
-
-    @property
-    def fits(self) -> bool:
-        return self.best is not None and self.best.seconds <= self._context.budget
-
-    @property
-    def failed(self) -> bool:
-        """Whether the model cannot be built at all, as opposed to not in time."""
-        return bool(self._misses) and self._misses[-1].result.status in ("failed", "crashed", "out_of_memory")
+        self._tried: set[str] = set()
 
     def climb(self) -> None:
-        only_to_offer = []
+        standing, only_to_offer = self.standing, []
+        actions = {"build": self._build, "roll": self._roll, "rewrite": self._rewrite, "split": self._split}
         for index, step in enumerate(self._steps):
             later = self._steps[index + 1 :]
             if step.action == "locate":
                 self._locate(step)
-            elif self.fits:
+            elif standing.fits:
                 continue
             elif step.concedes and step.concedes not in self._context.allowed:
                 only_to_offer.append(step)
             elif not self._skips(step, later):
-                {"build": self._build, "rewrite": self._rewrite, "split": self._split}[step.action](step, later)
+                actions[step.action](step, later)
         for step in only_to_offer:
-            if not self.fits and not self._skips(step, []):
+            if not standing.fits and not self._skips(step, []):
                 self._measure_for_offer(step)
-        if self.failed and not self.best:
-            self._context.emit(Found(describe_failure(self._misses[-1].result, self._misses[-1].variant.model)))
+        if standing.failed and not standing.best:
+            self._context.emit(Found(describe_failure(standing.misses[-1].result, standing.misses[-1].variant.model)))
+        self._look_for_a_faster_engine()
 
     def _skips(self, step: Step, later: Sequence[Step]) -> bool:
-        if reason := self._reason_to_skip(step, later):
+        early = self._started_early.get(step.name)
+        if early and early.done():
+            return False
+        if reason := self._skipper.reason(step, later, started=early is not None):
             self._context.emit(StepSkipped(step.name, reason))
             self._stop_early_start(step.name)
         return bool(reason)
 
-    def _reason_to_skip(self, step: Step, later: Sequence[Step]) -> str | None:
+    def _start(self, step: Step, variant: Variant, role: Role = "whole", *, early: bool = False) -> Future[TrialResult]:
         context = self._context
-        early = self._started_early.get(step.name)
-        if early and early.done():
-            return None
-        if reason := self._ruled_out(step) or self._leaves_the_culprit(step):
-            return reason
-        if early:
-            return None
-        essential = [
-            it for it in later if it.action in ("build", "split") and not it.optional and not self._ruled_out(it)
-        ]
-        if (
-            step.optional
-            and essential
-            and context.seconds_left < context.budget * (1 + _BUDGETS_KEPT_FOR_A_STEP * len(essential))
-        ):
-            return f"the time left is kept for '{essential[0].name}'; a longer --deadline would let this run"
-        variant = None if step.concedes == "shapes" else self._variant(step)
-        if context.seconds_left <= 0:
-            return "the deadline has passed"
-        alike = [miss.variant for miss in self._misses if miss.settings == self._settings(step)]
-        if step.action == "build" and variant and any(same_graph(other, variant) for other in alike):
-            return "it would repeat an earlier trial" if step.set else "simplifying changed nothing"
-        return None
+        trial = Trial(
+            step.name, variant.whole().subject, context.settings_for(step), context.budget, role, cpu_bound=early
+        )
+        return context.start(
+            trial, may_stop_early=any(map(self._could_follow, self._steps[self._steps.index(step) + 1 :]))
+        )
 
-    def _ruled_out(self, step: Step) -> str | None:
-        context = self._context
-        if reason := cannot_apply(
-            step, context.builder, context.settings, context.max_pieces, first=step is self._steps[0]
-        ):
-            return reason
-        if step.concedes == "shapes" and self._forms.pinned_profiles == self._forms.original.profiles:
-            return "the shapes are fixed already"
-        if not self._misses:
-            return None
-        miss = self._misses[-1]
-        if miss.result.status != "failed":
-            nothing_to_rewrite = step.action == "rewrite" and not self._culprits
-            return "no culprit was located" if nothing_to_rewrite else cannot_reach(step, miss.result.timeline)
-        if step.action == "build" and "workspace_bytes" in step.set and miss.result.parsed:
-            return None
-        model = miss.variant.model
-        folds = step.action == "build" and not step.set and not step.concedes and miss.variant is self._forms.original
-        # The first test needs no wait for the simplifiers, so that a hopeless model ends at once.
-        if (
-            folds
-            and folding_might_help(miss.result, model)
-            and folding_did_help(miss.result, model, self._variant(step).model)
-        ):
-            return None
-        return "the build fails, and this would not change that"
-
-    def _leaves_the_culprit(self, step: Step) -> str | None:
-        if step.action != "build" or step.set or step.concedes or self.failed:
-            return None
-        variant = self._variant(step)
-        for culprit in self._culprits:
-            if culprit.seconds > self._context.budget and not variant.rewrites and culprit.survives_in(variant):
-                return "simplifying leaves the culprit as it is"
-        return None
-
-    @property
-    def _culprits(self) -> list[Culprit]:
-        return self.inquiry.located.culprits if self.inquiry and self.inquiry.located else []
-
-    def _variant(self, step: Step) -> Variant:
-        if step.concedes == "shapes":
-            return self._forms.prepare(self._forms.pinned_profiles)
-        return self._forms.original if step.model == "original" else self._forms.furthest(self._context)
-
-    def _settings(self, step: Step) -> Settings:
-        return replace(self._context.settings, **step.changes(self._context.settings, self._context.builder))
-
-    def _start(self, step: Step, variant: Variant, role: Role = "whole") -> Future[TrialResult]:
-        trial = Trial(step.name, variant.whole().subject, self._settings(step), self._context.budget, role)
-        return self._context.gate.start(trial)
+    def _could_follow(self, step: Step) -> bool:
+        return step.action != "locate" and not self._skipper.ruled_out(step)
 
     def _build(self, step: Step, later: Sequence[Step]) -> None:
-        variant = self._variant(step)
+        context, standing = self._context, self.standing
+        variant = self._forms.for_step(step, context)
+        self._tried.add(step.name)
         trial = self._started_early.pop(step.name, None) or self._start(step, variant)
-        following = next((it for it in later if it.action != "locate"), None)
-        if step.model == "original" and following:
-            self._start_early(following, beside=trial)
-        result = self._context.result_of(trial)
-        attempt = Attempt(variant, self._settings(step), result)
+        if step.model == "original":
+            self._start_early(later, beside=trial)
+        result = context.result_of(trial)
+        attempt = Attempt(variant, context.settings_for(step), result)
         if result.built:
-            self._offer(Candidate(step.name, variant, attempt.settings, [variant.whole()], [result], jobs=1))
-        if self.fits:
-            self._stop_early_start(*self._started_early)
-            if step.concedes:
-                self._context.report(
-                    "contract_changed", f"As --allow permits, the engine {_WHAT_IS_GIVEN_UP[step.concedes]}."
-                )
-        if result.status == "stopped":
+            if result.seconds <= context.budget:
+                self._stop_early_start(*self._started_early)
+            standing.offer(Candidate(step.name, variant, attempt.settings, [variant.whole()], [result], jobs=1))
+        if standing.fits and step.concedes:
+            context.report("contract_changed", f"As --allow permits, the engine {_WHAT_IS_GIVEN_UP[step.concedes]}.")
+        if result.status == "stopped" and not result.doomed:
             return
-        if result.status == "failed" and self._misses and not self.failed:
+        if result.status == "failed" and standing.misses and not standing.failed:
             self._set_aside(step, attempt)
             return
         # A step that gets past a failure shows what else there is to explain.
-        if not self.inquiry or (self._misses[-1].result.status == "failed" and result.status != "failed"):
-            self.inquiry = Inquiry(self._context, attempt)
-        if not self.fits and not (step.concedes and self._misses):
-            self._misses.append(attempt)
+        if not standing.inquiry or (standing.misses and standing.misses[-1].result.status == "failed" != result.status):
+            standing.inquiry = Inquiry(context, attempt)
+        fitted = result.built and result.seconds <= context.budget
+        # Later steps go on from the unrolled model with the user's contract, so only its misses speak for them.
+        if not fitted and not (standing.misses and (step.concedes or step.action == "roll")):
+            standing.misses.append(attempt)
 
-    def _start_early(self, step: Step, beside: Future[TrialResult]) -> None:
+    def _start_early(self, later: Sequence[Step], beside: Future[TrialResult]) -> None:
+        """On a GPU, the gate holds it back until the first build has gone quiet in the compiler."""
         context = self._context
-        # Two builds that time tactics on one GPU slow each other down, and spoil each other's timings.
-        if context.gate.jobs < 2 or context.builder.kind != "rtx" or step.action != "build":
+        step = next(filter(self._could_follow, later), None)
+        if context.gate.jobs < 2 or step is None or not (step.only_simplifies or step.action == "roll"):
             return
         context.gate.wait([beside], _HEAD_START * context.budget)
         while not (beside.done() or self._forms.prepared.done()):
             context.gate.wait([beside], 0.1)
-        if beside.done() or step.concedes or self._ruled_out(step):
+        if beside.done():
             return
-        if not same_graph(self._forms.original, variant := self._variant(step)):
-            self._started_early[step.name] = self._start(step, variant)
+        variant = self._forms.for_step(step, context)
+        if not (self._forms.why_not_rolled if step.action == "roll" else same_graph(self._forms.original, variant)):
+            self._started_early[step.name] = self._start(step, variant, early=True)
 
     def _stop_early_start(self, *names: str) -> None:
         for name in names:
@@ -197,53 +126,64 @@ class Ladder:
 
     def _set_aside(self, step: Step, attempt: Attempt) -> None:
         """The step broke a build that was only slow."""
-        error, forms = error_text(attempt.result), self._forms
-        if step.set or step.concedes or attempt.variant is forms.original:
-            self._context.report("step_failed", f"The step '{step.name}' made the build fail ({error}), and was left.")
-        elif attempt.variant is forms.rewritten:
+        error, forms, report = error_text(attempt.result), self._forms, self._context.report
+        if attempt.variant is forms.rewritten and step.action == "rewrite":
             forms.rewritten = None
-            self._context.report(
-                "rewrite_set_aside", f"The rewritten model fails to build ({error}), and was set aside."
-            )
-        else:
+            report("rewrite_set_aside", f"The rewritten model fails to build ({error}), and was set aside.")
+        elif step.only_simplifies and attempt.variant is not forms.original:
             forms.distrust_prepared = True
-            self._context.report(
-                "simplifier_set_aside", f"The simplified model fails to build ({error}), and was set aside."
-            )
+            report("simplifier_set_aside", f"The simplified model fails to build ({error}), and was set aside.")
+        else:
+            report("step_failed", f"The step '{step.name}' made the build fail ({error}), and was left.")
 
     def _locate(self, step: Step) -> None:
-        reason = self.inquiry.why_not_probe if self.inquiry else "no build has run"
+        inquiry, fits = self.standing.inquiry, self.standing.fits
+        reason = inquiry.why_not_probe if inquiry else "no build has run"
         if self._context.seconds_left <= 0:
             reason = reason or "the deadline has passed"
-        if self.inquiry and not reason:
+        if inquiry and not reason:
             with self._context.dispensable("Probing"):
-                self.inquiry.probe(has_engine=self.fits)
-        elif reason and not self.fits:
+                inquiry.probe(has_engine=fits)
+        elif reason and not fits:
             self._context.emit(StepSkipped(step.name, reason))
 
+    def _roll(self, step: Step, later: Sequence[Step]) -> None:
+        if reason := self._forms.why_not_rolled:
+            self._context.emit(StepSkipped(step.name, reason))
+        else:
+            self._build(step, later)
+
     def _rewrite(self, step: Step, later: Sequence[Step]) -> None:
-        forms = self._forms
-        if self.inquiry and self._culprits:
+        forms, standing = self._forms, self.standing
+        if standing.inquiry and standing.culprits:
             variants = list(dict.fromkeys([forms.simplified(self._context), forms.original]))
             with self._context.dispensable("Rewriting"):
-                forms.rewritten = cure(self.inquiry.bench(leave_time=False), self._culprits, variants)
+                forms.rewritten = cure(standing.inquiry.bench(leave_time=False), standing.culprits, variants)
         if forms.rewritten:
             self._build(step, later)
         else:
             self._context.emit(StepSkipped(step.name, "no rewrite made the culprit faster"))
 
     def _split(self, step: Step, later: Sequence[Step]) -> None:
-        context, variant = self._context, self._variant(step)
-        splitter = Splitter(context, variant, self._settings(step), step.name, whole_missed=bool(self._misses))
+        context, standing = self._context, self.standing
+        splitter = Splitter(
+            context,
+            self._forms.for_step(step, context),
+            context.settings_for(step),
+            step.name,
+            whole_missed=bool(standing.misses),
+            compiled=standing.compiler_bound,
+        )
         try:
-            self._offer(splitter.search(self.inquiry.located if self.inquiry else None))
+            standing.offer(splitter.search(standing.inquiry.located if standing.inquiry else None))
         except CannotSplit as reason:
             context.report("split_failed", f"The step '{step.name}' found no pieces that fit: {reason}.")
         finally:
-            self._offer(splitter.over_budget)
+            if not standing.fits:
+                standing.offer(splitter.over_budget)
 
     def _measure_for_offer(self, step: Step) -> None:
-        result = self._context.result_of(self._start(step, self._variant(step), "probe"))
+        result = self._context.result_of(self._start(step, self._forms.for_step(step, self._context), "probe"))
         if result.built and step.concedes:
             message = (
                 f"An engine that {_WHAT_IS_GIVEN_UP[step.concedes]} builds in {format_seconds(result.seconds)}. "
@@ -251,6 +191,26 @@ class Ladder:
             )
             self._context.report("offer", message)
 
-    def _offer(self, candidate: Candidate | None) -> None:
-        if candidate and (self.best is None or candidate.seconds < self.best.seconds):
-            self.best = candidate
+    def _look_for_a_faster_engine(self) -> None:
+        """Go back up the ladder through the builds that were passed over, until one misses."""
+        context, standing = self._context, self.standing
+        if context.first or not (standing.fits and standing.best and standing.best.latency):
+            return
+        winner = next(step for step in self._steps if step.name == standing.best.step)
+        if not (winner.set or winner.action in ("roll", "split")):
+            return
+        estimate = standing.inquiry.bottleneck.estimated_seconds if standing.inquiry else None
+        for step in reversed(self._steps):
+            gives_up_less = self._steps.index(step) < self._steps.index(winner) or not step.set
+            if step.action != "build" or step.concedes or step.name in self._tried or not gives_up_less:
+                continue
+            hopeless = estimate and not step.set and estimate > _FAR_PAST_THE_BUDGET * context.budget
+            if hopeless or self._skipper.ruled_out(step) or self._skipper.repeats_a_miss(step):
+                continue
+            variant, settings = self._forms.for_step(step, context), context.settings_for(step)
+            result = context.result_of(
+                context.start(Trial(step.name, variant.whole().subject, settings, context.budget))
+            )
+            if not result.built:
+                return
+            standing.offer(Candidate(step.name, variant, settings, [variant.whole()], [result], jobs=1))

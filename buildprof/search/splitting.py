@@ -31,6 +31,7 @@ class Splitter:
     settings: Settings
     label: str
     whole_missed: bool
+    compiled: bool = False  # the whole model's time went into a ForeignNode
     over_budget: Candidate | None = None  # the quickest full set of engines that did not fit
     _results: dict[str, TrialResult] = field(default_factory=dict)
     _too_slow: list[tuple[Piece, float]] = field(default_factory=list)  # with a lower bound on its time
@@ -38,18 +39,25 @@ class Splitter:
 
     _edges: set[int] = field(default_factory=set)
 
+    @property
+    def _jobs(self) -> int:
+        return self.context.jobs_for(cpu_bound=self.compiled)
+
+    def _pieces(self, cuts: set[int]) -> list[Piece]:
+        return self.variant.pieces(cuts, entry_casts=self.compiled and self.context.builder.kind == "tensorrt")
+
     def search(self, located: Located | None) -> Candidate:
         """Verified pieces that fit the budget. Raises CannotSplit otherwise."""
         self.variant.check_runs()
         cuts: set[int] = set()
         if located and located.healthy:
             forecast = Forecast(located, self.variant)
-            cuts.update(forecast.cuts(self.context.budget, self.context.gate.jobs, self.context.max_pieces))
+            cuts.update(forecast.cuts(self.context.budget, self._jobs, self.context.max_pieces))
             self._edges = forecast.edges
         cuts = cuts or self._divided(cuts, [range(len(self.variant.flow))])
         failed_rounds = 0
         while True:
-            pieces = self.variant.pieces(cuts)
+            pieces = self._pieces(cuts)
             results = self._build(pieces)
             if candidate := self._candidate(pieces, results):
                 if candidate.seconds <= self.context.budget:
@@ -79,11 +87,11 @@ class Splitter:
         built = [result for result in results if result and result.built]
         if len(built) < len(pieces):
             return None
-        return Candidate(self.label, self.variant, self.settings, pieces, built, self.context.gate.jobs)
+        return Candidate(self.label, self.variant, self.settings, pieces, built, self._jobs, self.compiled)
 
     def _build(self, pieces: Sequence[Piece]) -> list[TrialResult | None]:
         """Each piece's result, or None for one that was not tried because its like has proved too slow."""
-        context, jobs = self.context, self.context.gate.jobs
+        context, jobs = self.context, self._jobs
         results = [self._built_before(piece) for piece in pieces]
         # The largest first: they decide the wall time, and are the likeliest to need another cut.
         waiting = sorted((at for at, it in enumerate(results) if it is None), key=lambda at: -pieces[at].subject.nodes)
@@ -94,13 +102,15 @@ class Splitter:
                 piece = pieces[at := waiting.pop(0)]
                 if context.seconds_left > 0 and not self._like_one_too_slow(piece, limit):
                     label = f"{self.label}: piece {at + 1} of {len(pieces)}"
-                    running[context.gate.start(Trial(label, piece.subject, self.settings, limit, "piece"))] = at
+                    trial = Trial(label, piece.subject, self.settings, limit, "piece", cpu_bound=self.compiled)
+                    running[context.start(trial)] = at
             context.gate.wait(running)
             for future in [future for future in running if future.done()]:
                 piece = pieces[at := running.pop(future)]
                 results[at] = self._results[piece.subject.digest] = result = future.result()
-                if result.status == "timeout":
-                    self._too_slow.append((piece, result.seconds))
+                if result.status == "timeout" or result.doomed:
+                    forecast = result.timeline.forecast
+                    self._too_slow.append((piece, max(result.seconds, forecast.at_least if forecast else 0.0)))
         for piece, outcome in zip(pieces, results, strict=True):
             if not (outcome and outcome.built):
                 self.variant.discard(piece)
@@ -112,7 +122,7 @@ class Splitter:
 
     def _limit(self, at: int, pieces: Sequence[Piece], results: Sequence[TrialResult | None]) -> float:
         """A piece's share of what the built pieces leave of the budget."""
-        budget, jobs = self.context.budget, self.context.gate.jobs
+        budget, jobs = self.context.budget, self._jobs
         if len(pieces) >= self.context.max_pieces or not self._can_divide(pieces[at].span):
             return budget
         spent = sum(result.seconds for result in results if result and result.built)
@@ -180,7 +190,7 @@ class Splitter:
     def _with_fewer_pieces(self, best: Candidate) -> Candidate:
         """Join neighbours for as long as the measured times say that the result will still fit."""
         while cuts := self._merged_cuts(best):
-            pieces = self.variant.pieces(cuts)
+            pieces = self._pieces(cuts)
             candidate = self._candidate(pieces, self._build(pieces))
             if candidate is None or candidate.seconds > self.context.budget:
                 break

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from buildprof.records.errors import InputError, suggest
 from buildprof.records.files import read_text
-from buildprof.records.settings import Settings, settings_from
+from buildprof.records.settings import PRECISION_FLAGS, Settings, settings_from
 from buildprof.records.timeline import TACTIC_WORK, Work
 from buildprof.records.trials import BuilderInfo, BuilderKind
 
@@ -31,13 +31,23 @@ _BUILDER_DEFAULTS = {"optimization_level": 3, "timing_iterations": 1, "threads":
 
 class Step(Struct, frozen=True, forbid_unknown_fields=True):
     name: str
-    action: Literal["build", "locate", "rewrite", "split"] = "build"
+    action: Literal["build", "locate", "rewrite", "split", "roll"] = "build"
     model: Literal["original", "simplified"] = "simplified"
     set: dict[str, Any] = {}
     reaches: tuple[Reach, ...] = ()
     builders: tuple[BuilderKind, ...] = ("tensorrt", "rtx")
     optional: bool = False
     concedes: Concession | None = None
+    saves: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0  # at best, of the time that it reaches
+    one_precision: bool = False
+
+    @property
+    def reached_work(self) -> frozenset[Work]:
+        return frozenset(work for reach in self.reaches for work in REACHED_WORK[reach])
+
+    @property
+    def only_simplifies(self) -> bool:
+        return self.action == "build" and not (self.set or self.concedes or self.one_precision)
 
     def changes(self, base: Settings, builder: BuilderInfo) -> dict[str, Any]:
         """What this step really changes. It never undoes a narrower choice of the user's."""
@@ -55,7 +65,18 @@ class Step(Struct, frozen=True, forbid_unknown_fields=True):
                 changes[name] = value
         if self.concedes == "precision":
             changes |= {name: False for name in ("fp16", "bf16") if getattr(base, name) and name not in builder.lacks}
+        if self.one_precision and "layer_precisions" not in builder.lacks:
+            changes |= _one_precision(base)
         return changes
+
+
+def _one_precision(base: Settings) -> dict[str, Any]:
+    """Every layer in the one 16-bit precision that the user allowed, unless they have chosen for some themselves."""
+    allowed = [name for name in PRECISION_FLAGS if getattr(base, name)]
+    if allowed not in (["fp16"], ["bf16"]) or base.layer_precisions or base.layer_output_types:
+        return {}
+    everywhere = (("*", allowed[0]),)
+    return {"precision_constraints": "obey", "layer_precisions": everywhere, "layer_output_types": everywhere}
 
 
 class Strategy(Struct, frozen=True, forbid_unknown_fields=True):

@@ -1,18 +1,21 @@
-"""What a worker can be asked: to start a builder, and to build."""
+"""What a worker can be asked: to start a builder, to build, and to run or inspect an engine."""
 
 from __future__ import annotations
 
 import ctypes
 import importlib
+import importlib.util
+import os
 import platform
 import sys
 from typing import Any
 
 from . import configure, inspecting
 from .channel import Message, Refusal
-from .gpu import Gpu, first_gpu
+from .gpu import Gpu, visible_gpus
+from .locking import write_whole
 from .stamped_log import StampedLog
-from .timing_cache import TimingCache, write_whole
+from .timing_cache import TimingCache
 
 _MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _OLDEST_CLASSIC = (8, 6)
@@ -23,19 +26,25 @@ class Jobs:
     def __init__(self) -> None:
         self._log = StampedLog()
         self._libraries: list[Any] = []
+        self._cache: TimingCache | None = None
 
     def handle(self, request: Message) -> Any:
         if request["job"] == "start":
             return self._start(request["kind"], request["targets"], request["plugins"])
         if request["job"] == "inspect":
             return inspecting.inspect_engine(self._trt, self._logger, self._log, request)
+        if request["job"] == "run":
+            from .running import run_engines  # only this job needs numpy
+
+            return run_engines(self._trt, self._logger, self._log, request)
         with self._log.writing_to(request["log"]):
             return self._build(request)
 
     def _start(self, kind: str, targets: list[str], plugins: list[str]) -> Message:
         """Pay the builder's start-up, and say what it can do."""
-        trt = self._trt = _import_builder(kind)
-        gpu = first_gpu()
+        trt = self._trt = import_builder(kind)
+        gpus = visible_gpus()
+        gpu = next(iter(gpus), None)
         if kind == "tensorrt" and gpu is None:
             raise Refusal(f"TensorRT {trt.__version__} needs a GPU to build, and CUDA finds none")
         self._targets = _choose_targets(trt, targets, gpu) if kind == "rtx" else []
@@ -55,6 +64,9 @@ class Jobs:
             "python": platform.python_version(),
             "gpu": gpu.name if gpu else None,
             "targets": self._targets,
+            "gpus": [index for index, other in enumerate(gpus) if other == gpu],
+            "cannot_run": _why_engines_cannot_run(gpu, self._targets),
+            "cancels": hasattr(trt, "IProgressMonitor"),
             "lacks": self._lacks,
             "tactic_sources": list(bits),
             "default_tactic_sources": [name for name, bit in bits.items() if config.get_tactic_sources() & bit],
@@ -89,7 +101,10 @@ class Jobs:
         if settings.get("calibration_cache"):
             calibrator = configure.cache_only_calibrator(trt, settings["calibration_cache"])
             config.int8_calibrator = calibrator
-        cache = TimingCache(config, settings["timing_cache"], log) if "timing_cache" in settings else None
+        cache = self._cache_at(request.get("timing_cache"))
+        warm = cache.attach(config) if cache else False
+        log.between_layers = cache.snapshot if cache else None
+        log.cancelled = lambda: os.path.exists(request.get("cancel", ""))
         if hasattr(trt, "IProgressMonitor"):
             monitor = log.monitor(trt)
             config.progress_monitor = monitor
@@ -97,6 +112,11 @@ class Jobs:
         with log.phase("Building engine"):
             plan = builder.build_serialized_network(network, config)
         seconds = log.seconds()
+        log.between_layers = None
+        if plan is None and log.cancelled():
+            if cache:
+                cache.save(config)
+            return {"seconds": seconds, "cancelled": True}
         if plan is None:
             return {
                 "seconds": seconds,
@@ -106,11 +126,16 @@ class Jobs:
         if request["engine"]:
             write_whole(request["engine"], plan)
         if cache:
-            cache.save()
-        return {"seconds": seconds}
+            cache.save(config)
+        return {"seconds": seconds, "warm_cache": warm}
+
+    def _cache_at(self, path: str | None) -> TimingCache | None:
+        if path and (self._cache is None or self._cache.path != path):
+            self._cache = TimingCache(path, self._log)
+        return self._cache if path else None
 
 
-def _import_builder(kind: str) -> Any:
+def import_builder(kind: str) -> Any:
     name = _MODULES[kind]
     try:
         trt = importlib.import_module(name)
@@ -133,6 +158,14 @@ def _choose_targets(trt: Any, wanted: list[str], gpu: Gpu | None) -> list[str]:
         if target not in known:
             raise Refusal(f"TensorRT-RTX cannot build for the target '{target}' here (choose from {', '.join(known)})")
     return list(dict.fromkeys(targets))
+
+
+def _why_engines_cannot_run(gpu: Gpu | None, targets: list[str]) -> str:
+    if gpu is None:
+        return "there is no GPU here"
+    if targets and gpu.target not in targets:
+        return f"they are for {', '.join(targets)}, and this GPU is {gpu.target}"
+    return "" if importlib.util.find_spec("numpy") else f"{sys.executable} has no numpy"
 
 
 def _parser_errors(parser: Any, log: StampedLog) -> Message:

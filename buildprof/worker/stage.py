@@ -18,7 +18,7 @@ class Stage:
         self._trt, self._cuda, self._log, self._name = trt, cuda, log, os.path.basename(path)
         with open(path, "rb") as file:
             engine = self._engine = runtime.deserialize_cuda_engine(file.read())
-        self._context = None if engine is None else engine.create_execution_context()
+        self._context: Any = None if engine is None else engine.create_execution_context()
         if self._context is None:
             raise self._refusal(f"does not load in TensorRT {trt.__version__} on this GPU")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]

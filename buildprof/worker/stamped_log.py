@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from contextlib import contextmanager
-from typing import Any, BinaryIO, Iterator
+from typing import Any, BinaryIO, Callable, Iterator
 
 _SEVERITIES = "FEWIV"  # TensorRT's, from INTERNAL_ERROR to VERBOSE; P marks a phase
 _ERRORS_KEPT = 20
+_NEXT_LAYER = "=============== Computing "
 
 
 class StampedLog:
@@ -15,6 +16,9 @@ class StampedLog:
         self.errors: list[str] = []
         self._file: BinaryIO | None = None
         self._began = 0.0
+        self._held: list[tuple[str, str]] | None = None
+        self.between_layers: Callable[[], None] | None = None
+        self.cancelled: Callable[[], bool] = bool
 
     @contextmanager
     def writing_to(self, path: str) -> Iterator[None]:
@@ -27,10 +31,22 @@ class StampedLog:
             finally:
                 self._file = None
 
+    @contextmanager
+    def held_back(self) -> Iterator[list[tuple[str, str]]]:
+        """Collects severities and messages in place of writing them."""
+        outer, self._held = self._held, []
+        try:
+            yield self._held
+        finally:
+            self._held = outer
+
     def seconds(self) -> float:
         return time.perf_counter() - self._began
 
     def write(self, severity: str, message: str) -> None:
+        if self._held is not None:
+            self._held.append((severity, message))
+            return
         if severity in "FE" and len(self.errors) < _ERRORS_KEPT:
             self.errors.append(message)
         file = self._file
@@ -38,6 +54,8 @@ class StampedLog:
             # A message's later lines are indented, so that none can pass for a new entry.
             text = message.rstrip().replace("\n", "\n\t")
             file.write(f"{self.seconds():.3f}\t{severity}\t{text}\n".encode(errors="replace"))
+        if self.between_layers and message.startswith(_NEXT_LAYER):
+            self.between_layers()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -55,14 +73,14 @@ class StampedLog:
         return Logger()
 
     def monitor(self, trt: Any) -> Any:
-        write = self.write
+        write, log = self.write, self
 
         class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
             def phase_start(self, name: str, parent: str | None, steps: int) -> None:
                 write("P", f"start {name}")
 
             def step_complete(self, name: str, step: int) -> bool:
-                return True  # anything else cancels the build
+                return not log.cancelled()  # anything but True cancels the build
 
             def phase_finish(self, name: str) -> None:
                 write("P", f"finish {name}")

@@ -1,50 +1,125 @@
-"""The timing cache of one build."""
+"""A timing cache that trials, pieces and runs share through one file.
+
+A build in progress leaves snapshots beside that file, so what it has timed outlives a kill. Whoever comes next
+merges them in, under a lock.
+"""
 
 from __future__ import annotations
 
+import glob
 import os
+import struct
+import time
+import zlib
 from typing import Any
 
+from .locking import locked, write_whole
 from .stamped_log import StampedLog
 
 CACHE_REJECTED = "The timing cache will not be used"  # TensorRT's own words, so that one pattern finds both
+_SECONDS_BETWEEN_SNAPSHOTS = 3.0
+_MOST_TIME_IN_SNAPSHOTS = 0.02
 
 
 class TimingCache:
-    """Attaches the user's cache, or an empty one so that the log counts the entries. It must outlive the build."""
+    """It stays in memory between a worker's builds. Call `attach` before each."""
 
-    def __init__(self, config: Any, path: str | None, log: StampedLog) -> None:
-        self._config, self._path, self._log = config, path, log
-        self._cache = config.create_timing_cache(self._stored())
-        # TensorRT may hand back a cache that it has just declared unusable.
-        self._rejected = any(CACHE_REJECTED in error for error in log.errors)
-        if self._cache is None or self._rejected or not config.set_timing_cache(self._cache, ignore_mismatch=False):
-            self._rejected = True
-            log.write("W", f"{CACHE_REJECTED}: this builder does not accept {path}")
-            self._cache = config.create_timing_cache(b"")
-            config.set_timing_cache(self._cache, ignore_mismatch=False)
-        log.errors.clear()
+    def __init__(self, path: str, log: StampedLog) -> None:
+        self.path, self._log = path, log
+        self._cache: Any = None
+        self._merged: set[int] = set()  # checksums of what is in `_cache` already
+        self._rejected = False
+        self._next_snapshot = 0.0
 
-    def _stored(self) -> bytes:
-        if not self._path or not os.path.exists(self._path):
-            return b""
-        with open(self._path, "rb") as file:
-            return file.read()
-
-    def save(self) -> None:
-        cache = self._config.get_timing_cache()
-        data = cache.serialize()
-        # A rejected file may be another GPU's cache, or no cache at all, so it is left as it is.
-        if not self._path or self._rejected:
-            return
+    def attach(self, config: Any) -> bool:
+        """Whether the build starts with anything in its cache."""
         try:
-            write_whole(self._path, data)
+            with locked(self.path):
+                self._merge_files(config)
+        except OSError:  # a cache in a read-only place can still be read
+            self._merge_files(config)
+        empty = config.create_timing_cache(b"")
+        if self._cache is not None and not config.set_timing_cache(self._cache, ignore_mismatch=False):
+            self._cache, self._rejected = None, True
+        if self._cache is None:
+            self._cache = empty
+            config.set_timing_cache(empty, ignore_mismatch=False)
+        if self._rejected:
+            self._log.write("W", f"{CACHE_REJECTED}: this builder does not accept {self.path}")
+        self._log.errors.clear()
+        self._next_snapshot = time.monotonic() + _SECONDS_BETWEEN_SNAPSHOTS
+        return len(bytes(self._cache.serialize())) > len(bytes(empty.serialize()))
+
+    def _snapshots(self) -> list[str]:
+        return glob.glob(f"{glob.escape(self.path)}.*.snapshot")
+
+    def _merge_files(self, config: Any) -> None:
+        for path in filter(os.path.exists, [self.path, *self._snapshots()]):
+            with open(path, "rb") as file:
+                data = file.read()
+            if data and zlib.crc32(data) not in self._merged:
+                self._merged.add(zlib.crc32(data))
+                if not self._merge(config, data) and path == self.path:
+                    self._rejected = True
+
+    def _merge(self, config: Any, data: bytes) -> bool:
+        for attempt in dict.fromkeys([data, _without_compiler_timings(data)]):
+            # TensorRT may hand back a cache that it has just declared unusable.
+            with self._log.held_back() as lines:
+                loaded = config.create_timing_cache(attempt)
+            if loaded is None or any(severity in "FE" for severity, _ in lines):
+                continue
+            for line in lines:
+                self._log.write(*line)
+            if self._cache is None:
+                self._cache = loaded
+                return True
+            return bool(self._cache.combine(loaded, ignore_mismatch=False))
+        return False
+
+    def snapshot(self) -> None:
+        """Call it between two layers, on the builder's own thread."""
+        began = time.monotonic()
+        if began >= self._next_snapshot:
+            self._write(f"{self.path}.{os.getpid()}.snapshot")
+            pause = max(_SECONDS_BETWEEN_SNAPSHOTS, (time.monotonic() - began) / _MOST_TIME_IN_SNAPSHOTS)
+            self._next_snapshot = time.monotonic() + pause
+
+    def save(self, config: Any) -> None:
+        try:
+            with locked(self.path):
+                snapshots = self._snapshots()
+                with self._log.held_back():
+                    self._merge_files(config)
+                if self._write(self.path, quietly=False):
+                    for snapshot in snapshots:
+                        os.remove(snapshot)
         except OSError as error:
             self._log.write("W", f"Could not save the timing cache: {error}")
 
+    def _write(self, path: str, *, quietly: bool = True) -> bool:
+        if self._rejected:  # the file may be another GPU's cache, or no cache at all, so it is left as it is
+            return False
+        with self._log.held_back() as lines:
+            data = bytes(self._cache.serialize())
+        for line in () if quietly else lines:
+            self._log.write(*line)
+        self._merged.add(zlib.crc32(data))
+        try:
+            write_whole(path, data)
+        except OSError as error:
+            self._log.write("W", f"Could not save the timing cache: {error}")
+            return False
+        return True
 
-def write_whole(path: str, data: Any) -> None:
-    partial = f"{path}.{os.getpid()}.partial"
-    with open(partial, "wb") as file:
-        file.write(data)
-    os.replace(partial, path)
+
+def _without_compiler_timings(data: bytes) -> bytes:
+    """TensorRT 8.6.0 cannot read back the text that its graph compiler puts last in a cache, and refuses it all."""
+    text = data.rfind(b"file_format_version=")
+    if not data.startswith(b"ptrt") or text < 50 or data[text - 8 : text] != struct.pack("<Q", len(data) - text):
+        return data
+    emptied = bytearray(data[:text])
+    for length_at in (text - 8, text - 22):
+        struct.pack_into("<Q", emptied, length_at, 0)
+    struct.pack_into("<Q", emptied, 16, len(emptied) - 24)
+    return bytes(emptied)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import time
@@ -12,6 +13,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
+from buildprof.engines.user_inputs import read_inputs
+from buildprof.graph.half import has_half
 from buildprof.graph.loading import graph_digest, load_model
 from buildprof.graph.model import Model
 from buildprof.graph.profiles import complete_profiles
@@ -33,9 +36,10 @@ from buildprof.search.context import Candidate, Context
 from buildprof.search.failures import describe_failure
 
 from .delivery import deliver, report_cache_use
-from .diagnosing import StrPath
+from .proof import WHEN_ENGINES_ARE_WRONG, Proof
+from .request import StrPath
 from .result import Result
-from .session import Job, Session, check_positive, memory_limit, session
+from .session import Job, Session, check_positive, check_tolerance, memory_limit, session
 
 
 def build(
@@ -54,6 +58,9 @@ def build(
     device: int | None = None,
     overwrite: bool = False,
     progress: bool = False,
+    inputs: StrPath | None = None,
+    tolerance: float | None = None,
+    cold: bool = False,
 ) -> Result:
     """Repeat the build that `recipe` describes, on its own model or on `model`: the same graph with other weights.
 
@@ -63,6 +70,7 @@ def build(
     path = Path(recipe) / "recipe.json" if Path(recipe).is_dir() else Path(recipe)
     stored = read_recipe(path)
     check_positive(jobs, "--jobs")
+    check_tolerance(tolerance)
     seconds = None if deadline is None else parse_duration(deadline, "--deadline")
     settings, most_memory = _settings(stored, path, timing_cache, plugins), memory_limit(memory)
     RunFolder(Path(out)).check_free(resume=False, overwrite=overwrite, inputs=[path])
@@ -76,6 +84,7 @@ def build(
     with closing(Workers(choice)) as workers:
         source = _source_model(stored, path, model)
         profiles, _ = complete_profiles(source, stored.profiles)
+        feeds = [] if inputs is None else read_inputs(Path(inputs), source, profiles)
         info = workers.builder(began + (seconds or math.inf))
         job = Job(
             "build",
@@ -88,10 +97,11 @@ def build(
             began,
             jobs or stored.jobs,
             most_memory,
+            cold=cold,
         )
         workers.keep_ready(min(job.jobs, len(stored.pieces)))
         with session(job, workers, Path(out), progress=progress, overwrite=overwrite, keep=(path,)) as run:
-            run.journal.emit(RunFinished(_replay(run, stored, path)))
+            run.journal.emit(RunFinished(_replay(run, stored, path, Proof(run, feeds, tolerance))))
     assert run.result
     return run.result
 
@@ -132,7 +142,7 @@ def _source_model(recipe: Recipe, path: Path, given: StrPath | None) -> Model:
     return model
 
 
-def _replay(run: Session, recipe: Recipe, path: Path) -> Outcome:
+def _replay(run: Session, recipe: Recipe, path: Path, proof: Proof) -> Outcome:
     job = run.job
     context = Context(run.gate, job.builder, job.settings, job.budget, job.until, run.journal.emit, len(recipe.pieces))
     try:
@@ -144,7 +154,14 @@ def _replay(run: Session, recipe: Recipe, path: Path) -> Outcome:
     known = [piece.seconds for piece in recipe.pieces] if len(pieces) == len(recipe.pieces) else [0.0] * len(pieces)
     order = sorted(range(len(pieces)), key=lambda at: -known[at])
     trials = (
-        Trial(f"piece {at + 1} of {len(pieces)}", pieces[at].subject, job.settings, math.inf, "piece")
+        Trial(
+            f"piece {at + 1} of {len(pieces)}",
+            pieces[at].subject,
+            job.settings,
+            math.inf,
+            "piece",
+            cpu_bound=recipe.share_gpu,
+        )
         if len(pieces) > 1
         else Trial("the recipe", pieces[at].subject, job.settings, math.inf)
         for at in order
@@ -161,12 +178,17 @@ def _replay(run: Session, recipe: Recipe, path: Path) -> Outcome:
             run.journal.emit(Found(describe_failure(result, piece.model)))
             return "failed"
 
-    winner = Candidate("the recipe", variant, job.settings, pieces, results, job.jobs)
+    jobs = context.jobs_for(cpu_bound=recipe.share_gpu)
+    winner = Candidate("the recipe", variant, job.settings, pieces, results, jobs, recipe.entry_casts)
+    winner = dataclasses.replace(winner, check=(check := proof.check(winner)))
+    if check.wrong:
+        context.report("no_right_engine", f"{check.note} {WHEN_ENGINES_ARE_WRONG}", "error")
+        return "failed"
     slowest = max(range(len(pieces)), key=lambda at: results[at].seconds)
     run.journal.emit(Blamed(read_from_log(results[slowest], pieces[slowest].model, fits=winner.seconds <= job.budget)))
     deliver(run, winner, recipe.cuts if len(pieces) == len(recipe.pieces) else None)
     if winner.seconds > job.budget:
-        cache = " It was made with a warm timing cache: give --timing-cache." if recipe.warm_timing_cache else ""
+        cache = " The recipe's time was with a warm timing cache." if recipe.warm_timing_cache else ""
         took = f"{format_seconds(winner.seconds)}, where the recipe took {format_seconds(recipe.build_seconds)}"
         run.journal.emit(Found(Finding("slower_than_recipe", f"This build took {took}.{cache}")))
     return "built"
@@ -182,6 +204,8 @@ def _stored_pieces(run: Session, recipe: Recipe, path: Path) -> tuple[Variant, l
     for file, piece in stored:
         model = load_model(file)
         pieces.append(Piece(Subject(file, piece.digest, piece.profiles, model.size), model, range(0)))
+    if job.converts_to_half and not any(has_half(piece.model) for piece in pieces):
+        return None  # they were made for a builder with an FP16 flag
     return Variant(job.model, job.profiles, run.workshop(), recipe.simplifiers, recipe.rewrites), pieces
 
 
@@ -197,7 +221,9 @@ def _remade_pieces(run: Session, recipe: Recipe) -> tuple[Variant, list[Piece]]:
             raise CannotSplit(f"the rewrite '{rewrite.name}' no longer applies")
         attempt.verify()
         variant = attempt.variant
-    pieces = variant.pieces(variant.cuts_at(recipe.cuts, job.model) if recipe.cuts else [])
+    pieces = variant.pieces(
+        variant.cuts_at(recipe.cuts, job.model) if recipe.cuts else [], entry_casts=recipe.entry_casts
+    )
     if len(pieces) > 1:
         variant.verify(pieces)
     return variant, pieces

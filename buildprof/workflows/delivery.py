@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from buildprof.commandlines.writing import equivalent_commands
+from buildprof.graph.dataflow import shape_inputs
 from buildprof.graph.loading import graph_digest
+from buildprof.graph.model import dims_of
 from buildprof.graph.variant import Piece
 from buildprof.graph.weights import save_model, saved_digest
 from buildprof.records.events import Delivered, DeliveredPiece, Delivery, Found
 from buildprof.records.files import copy_file
 from buildprof.records.findings import Finding
 from buildprof.records.recipe import Recipe, RecipeBuilder, RecipeModel, RecipePiece, write_recipe
+from buildprof.records.settings import Settings
 from buildprof.records.trials import TrialResult
 from buildprof.search.context import Candidate
 
@@ -22,12 +27,28 @@ from .session import Session
 _CALIBRATION_CACHE = "calibration.cache"
 
 
+class Deliverer:
+    """Delivers each engine that becomes the best, and none twice."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._delivered: Candidate | None = None
+
+    def __call__(self, winner: Candidate) -> None:
+        if winner is not self._delivered:
+            deliver(self._session, winner)
+            self._delivered = winner
+
+
 def deliver(session: Session, winner: Candidate, cuts: tuple[str, ...] | None = None) -> None:
     job, root, count = session.job, session.folder.root, len(winner.pieces)
     session.folder.remove("engines", "onnx")  # those of the run that this one resumes
     names = ["model"] if count == 1 else [f"piece-{index + 1:0{len(str(count))}}" for index in range(count)]
     delivered = [_place(session, *each) for each in zip(names, winner.pieces, winner.results, strict=True)]
-    warm = any(result.timeline.cache.warm for result in winner.results)
+    # What a later piece owes to an earlier one, it would owe in a cold build too.
+    earliest = min(winner.results, key=lambda result: result.number)
+    warm = earliest.cold_seconds is not None
+    saved = max(0.0, (earliest.cold_seconds or 0.0) - earliest.seconds)
     jobs, seconds = min(winner.jobs, count), round(winner.seconds, 3)
 
     settings = winner.settings
@@ -46,6 +67,8 @@ def deliver(session: Session, winner: Candidate, cuts: tuple[str, ...] | None = 
         budget_seconds=job.budget,
         build_seconds=seconds,
         warm_timing_cache=warm,
+        share_gpu=winner.compiled,
+        entry_casts=winner.compiled and job.builder.kind == "tensorrt",
         pieces=tuple(
             RecipePiece(placed.onnx, saved_digest(root / placed.onnx), piece.subject.profiles, placed.seconds)
             for placed, piece in zip(delivered, winner.pieces, strict=True)
@@ -64,15 +87,33 @@ def deliver(session: Session, winner: Candidate, cuts: tuple[str, ...] | None = 
         tuple(delivered),
         tuple(rewrite.name for rewrite in winner.variant.rewrites),
         winner.variant.profiles,
+        winner.check,
+        round(seconds + saved, 3) if warm else None,
+        _commands(session, winner, settings, delivered),
     )
     session.journal.emit(Delivered(delivery))
+
+
+def _commands(
+    session: Session, winner: Candidate, settings: Settings, delivered: Sequence[DeliveredPiece]
+) -> dict[str, tuple[str, ...]]:
+    """To be run in the run folder."""
+    commands: dict[str, tuple[str, ...]] = {}
+    for placed, piece in zip(delivered, winner.pieces, strict=True):
+        dynamic = not all(isinstance(dim, int) for it in piece.model.inputs for dim in dims_of(it) or ())
+        profiles = piece.subject.profiles if dynamic or shape_inputs(piece.model) else ()
+        by_tool = equivalent_commands(
+            placed.onnx, placed.engine, settings, profiles, session.job.builder, windows=os.name == "nt"
+        )
+        commands = {tool: (*commands.get(tool, ()), command) for tool, command in by_tool.items()}
+    return commands
 
 
 def report_cache_use(session: Session) -> None:
     if any(trial.result.timeline.cache.rejected for trial in session.journal.run.trials.values()):
         message = (
-            f"The builder rejected the timing cache {session.job.settings.timing_cache}, and built without it. A cache "
-            "suits one GPU and TensorRT version, and 8.6.0 can refuse even its own. The file was left as it is."
+            f"The builder rejected the timing cache {session.job.settings.timing_cache or 'that runs share'}, and "
+            "built without it. A cache suits one GPU and TensorRT version. The file was left as it is."
         )
         session.journal.emit(Found(Finding("timing_cache_rejected", message)))
 

@@ -16,7 +16,7 @@ from buildprof.processes.helper import Helper
 from buildprof.records.settings import describe
 from buildprof.search.skipping import cannot_apply
 
-from .diagnosing import Request
+from .request import Request
 from .session import Job, builder_findings
 
 _PIECE_COUNTS = (2, 4, 8)

@@ -46,6 +46,7 @@ def write_reproducer(session: Session, inquiry: Inquiry, *, random_weights: bool
         return
     if not result.cut_short and not result.built:
         symptom = f"The build {'crashes' if result.status == 'crashed' else 'fails'}:\n\n    {error_text(result)}"
+    part = variant.as_built(part)
     save_model(_with_random_weights(part.model) if random_weights else part.model, session.folder.root / _MODEL)
     write_bytes(session.folder.root / _TEXT, _bug_report(session, part, symptom, random_weights).encode())
     session.journal.emit(Blamed(replace(inquiry.bottleneck, reproducer=_MODEL)))

@@ -16,8 +16,10 @@ from typing import Literal
 import psutil
 from rich.console import Console
 
+from buildprof.builder.caches import SharedCache
 from buildprof.builder.gate import LocalGate
 from buildprof.builder.workers import Workers
+from buildprof.graph.half import Halver
 from buildprof.graph.model import Model, describe_value
 from buildprof.graph.prepare import Preparation
 from buildprof.graph.variant import Variant, Workshop
@@ -43,6 +45,8 @@ from .result import Result
 _SECONDS_FOR_THE_REPORT = 1.5
 _SHARE_OF_FREE_MEMORY = 0.9
 _MOST_DEFAULT_JOBS = 8
+_MOST_JOBS_ON_A_GPU = 4
+_MEMORY_FOR_A_CLASSIC_JOB = 16 << 30
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,11 @@ class Job:
     jobs: int
     memory: int
     strategy: str | None = None
+    cold: bool = False
+
+    @property
+    def converts_to_half(self) -> bool:
+        return self.settings.fp16 and "fp16" in self.builder.lacks
 
     @property
     def until(self) -> float:
@@ -75,9 +84,14 @@ class Session:
     _cleanup: ExitStack
     result: Result | None = None
 
+    def __post_init__(self) -> None:
+        job = self.job
+        self._halver = Halver(job.model, self.folder.work, self.journal.emit) if job.converts_to_half else None
+
     def workshop(self) -> Workshop:
         """With a helper process of its own, so that work in one does not wait for another's."""
-        return Workshop(self.folder.work, self._cleanup.enter_context(closing(Helper(self.job.memory))), self.job.until)
+        helper = self._cleanup.enter_context(closing(Helper(self.job.memory)))
+        return Workshop(self.folder.work, helper, self.job.until, self._halver)
 
     def prepared(self, profiles: tuple[Profile, ...], simplifiers: Sequence[str], seconds: float) -> Variant:
         keep_tensor_names = bool(self.job.settings.calibration_cache)
@@ -92,14 +106,22 @@ def memory_limit(memory: str | int | None) -> int:
 
 
 def default_jobs(builder: BuilderInfo) -> int:
-    """Classic TensorRT times tactics, which builds cannot do well on a shared GPU. RTX takes one core a build."""
+    """RTX takes one core a build. On classic TensorRT, only builds that compile go beyond one to a GPU."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_DEFAULT_JOBS) if builder.kind == "rtx" else 1
+    if builder.kind == "rtx":
+        return min(cores, _MOST_DEFAULT_JOBS)
+    sharing = min(cores // 2, psutil.virtual_memory().available // _MEMORY_FOR_A_CLASSIC_JOB, _MOST_JOBS_ON_A_GPU)
+    return max(1, len(builder.gpus), sharing)
 
 
 def check_positive(value: int | None, flag: str) -> None:
     if value is not None and value < 1:
         raise InputError(f"{flag} {value} is too low: give 1 or more.")
+
+
+def check_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not tolerance >= 0:
+        raise InputError(f"--tolerance {tolerance} is not a relative error. Give one such as 0.05, or inf for any.")
 
 
 @contextmanager
@@ -123,7 +145,8 @@ def session(
         earlier = _resumable(folder, job) if resume else None
         screen = Progress(Console(stderr=True, quiet=not progress, highlight=False))
         journal = Journal(folder.events, _opening(job), job.began, screen.show, earlier)
-        gate = LocalGate(workers, folder, journal, jobs=job.jobs, memory=job.memory, until=job.until)
+        cache = SharedCache.choose(job.builder, job.settings, job.model.source_digest, folder.work, cold=job.cold)
+        gate = LocalGate(workers, folder, journal, jobs=job.jobs, memory=job.memory, until=job.until, cache=cache)
         screen.running = lambda: list(gate.running.values())
         cleanup = ExitStack()
         current = Session(job, folder, journal, gate, cleanup)
@@ -137,7 +160,7 @@ def session(
             raise
         finally:
             journal.close()
-            folder.clear_work(keep_engines=journal.run.outcome in ("interrupted", "over_budget"))
+            folder.clear_work(keep_engines=journal.run.outcome != "built")
             current.result = write_reports(out)
             if progress:
                 print_verdict(Console(highlight=False), journal.run, out)
@@ -181,9 +204,9 @@ def _opening(job: Job) -> RunStarted:
 def builder_findings(job: Job) -> Iterator[Finding]:
     builder, asked = job.builder, job.settings.changes_from(Settings())
     for name in builder.lacks:
-        if name in asked:
+        if name in asked and name != "fp16":  # the model is converted instead
             remedy = "Use a builder that has it, or leave it out."
-            if name in ("fp16", "bf16", "int8", "fp8"):
+            if name in ("bf16", "int8", "fp8"):
                 remedy = f"It takes precisions from the model: export or convert the model to {name.upper()}."
             message = f"{builder} has no setting for {describe({name: asked[name]})}, so that was not applied. {remedy}"
             yield Finding("setting_unsupported", message)

@@ -9,7 +9,7 @@ import onnx
 from buildprof import Settings
 from buildprof.graph.variant import Variant
 from buildprof.records.events import Blamed, Found, StepSkipped
-from buildprof.records.timeline import LayerTime, Timeline
+from buildprof.records.timeline import Forecast, LayerTime, Timeline
 from buildprof.records.trials import BuilderInfo, TrialResult
 from buildprof.search.context import Context
 from buildprof.search.forms import Forms
@@ -17,18 +17,21 @@ from buildprof.search.ladder import Ladder
 from buildprof.search.strategy import load_strategy
 
 SOURCES = ("EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")
-CLASSIC = BuilderInfo("tensorrt", "10.13", tactic_sources=SOURCES, default_tactic_sources=SOURCES)
+CLASSIC = BuilderInfo("tensorrt", "10.13", tactic_sources=SOURCES, default_tactic_sources=SOURCES, cannot_run="")
 RTX = BuilderInfo("rtx", "1.7")
 
 
 class ScriptedGate:
-    """`cost(trial, nodes)` gives seconds, or an error message. `work` is a kind, or a function of the nodes."""
+    """`cost(trial, nodes)` gives seconds, or an error message. `work` is a kind, or a function of the nodes.
 
-    def __init__(self, cost, work="compiler", jobs=1):
-        self.jobs, self.now, self.trials = jobs, 0.0, []
+    With `forecasts`, each build's end is foreseen after one second.
+    """
+
+    def __init__(self, cost, work="compiler", jobs=1, forecasts=False):
+        self.jobs, self.now, self.trials, self._forecasts = jobs, 0.0, [], forecasts
         self._cost, self._work, self._lock = cost, work, threading.Lock()
 
-    def start(self, trial):
+    def start(self, trial, stop_early=None):
         nodes = list(onnx.load(trial.subject.path).graph.node)
         cost, future = self._cost(trial, nodes), Future()
         with self._lock:
@@ -36,13 +39,17 @@ class ScriptedGate:
             if isinstance(cost, str):
                 future.set_result(TrialResult(len(self.trials), "failed", 0.1, error=cost))
                 return future
-            seconds = min(cost, trial.limit)
-            self.now += seconds / (1 if trial.role == "whole" else self.jobs)
             work = self._work(nodes) if callable(self._work) else self._work
+            forecast = Forecast(cost, cost / 2, 1 / cost, {work: cost}) if self._forecasts else None
+            doomed = bool(forecast and stop_early and stop_early(forecast))
+            seconds = 1 if doomed else min(cost, trial.limit)
+            self.now += seconds / (1 if trial.role == "whole" else self.jobs)
             layer = "{ForeignNode[a...b]}" if work == "compiler" else nodes[0].name
-            timeline = Timeline(layers=(LayerTime(layer, work, seconds, 1, True),), work={work: seconds})
-            status = "built" if cost <= trial.limit else "timeout"
-            future.set_result(TrialResult(len(self.trials), status, seconds, timeline=timeline))
+            timeline = Timeline(
+                layers=(LayerTime(layer, work, seconds, 1, True),), work={work: seconds}, forecast=forecast
+            )
+            status = "stopped" if doomed else "built" if cost <= trial.limit else "timeout"
+            future.set_result(TrialResult(len(self.trials), status, seconds, timeline=timeline, doomed=doomed))
         return future
 
     def wait(self, trials, seconds=math.inf):
@@ -65,13 +72,13 @@ class Climb:
         )
         ready = Future()
         ready.set_result(prepared or variant)
-        self.ladder = Ladder(
+        ladder = Ladder(
             context,
             steps,
             Forms(variant, ready, lambda profiles: Variant(variant.model, profiles, variant.workshop, ())),
         )
-        self.ladder.climb()
-        self.best = self.ladder.best
+        ladder.climb()
+        self.standing, self.best = ladder.standing, ladder.standing.best
         self.skipped = {it.step: it.reason for it in self.events if isinstance(it, StepSkipped)}
         self.findings = {it.finding.code: it.finding.message for it in self.events if isinstance(it, Found)}
         assert "internal_error" not in self.findings, self.findings

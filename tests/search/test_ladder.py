@@ -35,7 +35,7 @@ def test_slow_convolutions_go_down_the_whole_ladder(variant):
 def test_tactic_settings_are_skipped_when_the_compiler_is_slow(variant):
     gate = ScriptedGate(only_level_0)
     climb = Climb(gate, variant)
-    assert gate.labels() == ["as given", "level 0"]
+    assert gate.labels() == ["as given", "blocks rolled", "level 0"]
     assert "compiling ForeignNodes, which this does not reach" in climb.skipped["level 2"]
 
 
@@ -56,7 +56,7 @@ def test_a_short_deadline_is_kept_for_the_steps_that_matter(variant):
 def test_a_failure_that_names_a_node_is_not_retried(variant):
     gate = ScriptedGate(lambda trial, nodes: "Error Code 4: API Usage Error (/Tanh_3: no good)")
     climb = Climb(gate, variant)
-    assert (len(gate.trials), climb.ladder.failed, climb.bottleneck.nodes) == (1, True, ("/Tanh_3",))
+    assert (len(gate.trials), climb.standing.failed, climb.bottleneck.nodes) == (1, True, ("/Tanh_3",))
 
 
 def test_a_step_that_breaks_the_build_is_left_behind(variant):
@@ -98,7 +98,7 @@ def test_max_pieces_is_a_limit(variant):
 
 def test_pieces_that_come_in_over_budget_are_still_kept(variant):
     climb = Climb(ScriptedGate(lambda trial, nodes: 11 * len(nodes) / 97), variant, steps=SPLIT)
-    assert not climb.ladder.fits and climb.best.seconds == pytest.approx(11)
+    assert not climb.standing.fits and climb.best.seconds == pytest.approx(11)
     assert "no faster" in climb.findings["split_failed"]
 
 

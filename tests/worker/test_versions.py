@@ -13,8 +13,6 @@ import buildprof.worker
 from buildprof import Settings
 from buildprof.worker import configure
 from buildprof.worker.channel import Refusal
-from buildprof.worker.stamped_log import StampedLog
-from buildprof.worker.timing_cache import TimingCache
 
 LASTING_FLAGS = "TF32 SPARSE_WEIGHTS REFIT VERSION_COMPATIBLE GPU_FALLBACK DIRECT_IO"
 CLASSIC_FLAGS = f"{LASTING_FLAGS} FP16 INT8 FP8 OBEY_PRECISION_CONSTRAINTS PREFER_PRECISION_CONSTRAINTS"
@@ -143,16 +141,6 @@ def test_formats_and_ranges_reach_their_tensors():
     assert [tensors[name].dynamic_range for name in "xan"] == [(-4, 4), (-6, 6), None]
     with pytest.raises(Refusal, match="strongly typed"):
         applied_to_network(V11, **formats)
-
-
-@pytest.mark.parametrize(("accepted", "content"), [(True, b"new"), (False, b"old")])
-def test_only_an_accepted_timing_cache_is_written_back(tmp_path, accepted, content):
-    path, config = tmp_path / "cache", Mock()
-    path.write_bytes(b"old")
-    config.set_timing_cache.return_value = accepted
-    config.get_timing_cache().serialize.return_value = b"new"
-    TimingCache(config, str(path), StampedLog()).save()
-    assert path.read_bytes() == content
 
 
 @pytest.mark.parametrize(

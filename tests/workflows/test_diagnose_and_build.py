@@ -32,7 +32,7 @@ def split(tmp_path):
 def test_a_model_that_fits_is_built_once_and_left_unchanged(saved, tmp_path):
     path = saved(plain_transformer(1, dynamic=True), "größe 模型.onnx")
     before = path.read_bytes()
-    result = buildprof.diagnose(path, out=tmp_path / "my run é", settings=Settings(fp16=True), target="sm86")
+    result = buildprof.diagnose(path, out=tmp_path / "my run é", settings=Settings(bf16=True), target="sm86")
     report = result.report
     assert (result.outcome, len(report["trials"]), report["bottleneck"]["verdict"]) == ("built", 1, "none")
     assert {"shapes_guessed", "setting_unsupported"} <= set(codes(report))
@@ -41,7 +41,7 @@ def test_a_model_that_fits_is_built_once_and_left_unchanged(saved, tmp_path):
     assert path.read_bytes() == before == onnx_of(result)[0].read_bytes()
     assert report == json.loads((result.folder / "report.json").read_bytes())
     assert not (result.folder / "work").exists()
-    resumed = buildprof.diagnose(path, out=result.folder, settings=Settings(fp16=True), target="sm86", resume=True)
+    resumed = buildprof.diagnose(path, out=result.folder, settings=Settings(bf16=True), target="sm86", resume=True)
     assert (resumed.outcome, len(resumed.report["trials"]), resumed.engines[0].exists()) == ("built", 1, True)
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from buildprof.examples.catalogue import plain_transformer, single_product
 from buildprof.graph.loading import load_model
-from buildprof.graph.pieces import with_concats_trimmed
+from buildprof.graph.pieces import with_concats_trimmed, with_entry_casts
 from buildprof.graph.profiles import complete_profiles
 from buildprof.graph.variant import CannotSplit, Piece, Variant
 from buildprof.records.files import write_bytes
@@ -65,7 +65,7 @@ class Bench:
 
     def __init__(self, context: Context, settings: Settings, until: float) -> None:
         self.context, self.until = context, until
-        self._settings = replace(settings, timing_cache=None)  # a cache would make a second probe look quicker
+        self._settings = settings
 
     def run(self, label: str, piece: Piece, limit: float, *, repeat: bool = False) -> TrialResult:
         left = self.until - self.context.clock()
@@ -106,7 +106,7 @@ def opaque_seconds(result: TrialResult) -> float:
 class Prober:
     def __init__(self, bench: Bench, variant: Variant, calibration: Calibration, *, compiled: bool) -> None:
         self.bench, self.variant, self.calibration = bench, variant, calibration
-        self.structure, self.jobs = variant.structure, bench.context.gate.jobs
+        self.structure, self.jobs = variant.structure, bench.context.jobs_for(cpu_bound=False)
         self.rate = calibration.rate  # raised to the model's own, once that is known
         self.inconclusive = 0
         self.compiled = compiled  # the whole model's time went into a ForeignNode
@@ -148,6 +148,8 @@ class Prober:
     def result_of(self, positions: Sequence[int], limit: float, *, repeat: bool = False) -> TrialResult:
         # In a file of its own: another probe may come to the same part, and discard it sooner.
         part = with_concats_trimmed(self.variant.part(positions))
+        if self.compiled and self.bench.context.builder.kind == "tensorrt":
+            part = with_entry_casts(part)
         piece = self.variant.written(part, name=f"probe-{threading.get_ident()}-")
         label = f"probe: {counted(len(positions), 'node')} from {self.variant.name_at(positions[0])}"
         try:

@@ -1,0 +1,107 @@
+"""One trial in a worker: following its log, ending it at its limits, and saying how it ended."""
+
+from __future__ import annotations
+
+import math
+import re
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from buildprof.processes.child import Reply
+from buildprof.records.trials import Status, StopEarly, Trial, TrialResult
+from buildprof.records.units import format_bytes
+from buildprof.timeline.stamped import LogFollower
+from buildprof.timeline.tracker import Tracker
+
+_Ending = Literal["stopped", "timeout"]
+_LOG_LIMIT_BYTES = 2 << 30
+_LAYERS_RECORDED = 2000  # the rest are in the trial's log
+_SECONDS_TO_CANCEL = 2.0
+_SILENCE_OF_A_COMPILER = 5.0  # seconds; timing tactics logs many lines in each
+_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|bad_alloc|cudaErrorMemoryAllocation", re.IGNORECASE)
+
+
+@dataclass
+class Running:
+    """A trial in progress, for those who show it."""
+
+    trial: Trial
+    stop_early: StopEarly | None
+    stopped: threading.Event = field(default_factory=threading.Event)
+    tracker: Tracker | None = None
+    seconds: float = 0.0
+
+    def is_compiling(self) -> bool:
+        return self.tracker is not None and self.seconds - self.tracker.now > _SILENCE_OF_A_COMPILER
+
+
+class Watch:
+    def __init__(self, running: Running, log_path: Path, until: float, cancel: Path | None) -> None:
+        """With a `cancel` file, the builder is first asked to stop, so that it can save what it has timed."""
+        self._running, self._until, self._cancel = running, until, cancel
+        self._log = LogFollower(log_path)
+        self._ending: tuple[_Ending, float] | None = None
+        self._doom = ""
+        running.tracker = self._log.tracker
+
+    def __call__(self, seconds: float) -> _Ending | None:
+        self._running.seconds = seconds
+        self._log.read_some()
+        if self._running.stopped.is_set() or self._log.size > _LOG_LIMIT_BYTES:
+            return "stopped"
+        if self._log.tracker.done:  # only saving is left
+            return None
+        if time.monotonic() >= self._until:
+            return "timeout"
+        if self._ending is None and (ending := self._reason_to_end(seconds)):
+            self._ending = ending, seconds
+            if self._cancel:
+                self._cancel.touch()
+        if self._ending and (not self._cancel or seconds > self._ending[1] + _SECONDS_TO_CANCEL):
+            return self._ending[0]
+        return None
+
+    def _reason_to_end(self, seconds: float) -> _Ending | None:
+        running = self._running
+        if seconds >= running.trial.limit:
+            return "timeout"
+        if running.stop_early and (forecast := self._log.tracker.forecast(seconds)):
+            self._doom = running.stop_early(forecast) or ""
+        return "stopped" if self._doom else None
+
+    def result(self, number: int, reply: Reply, memory: int) -> TrialResult:
+        if self._log.size > _LOG_LIMIT_BYTES:
+            reply = Reply("error", reply.seconds, reply.peak_memory, error="The builder flooded its log.")
+        else:
+            self._log.read_all()
+        if self._ending and reply.status == "done" and reply.value.get("cancelled"):
+            reply = Reply(self._ending[0], reply.seconds, reply.peak_memory)
+        timeline = self._log.tracker.timeline(None if reply.status == "done" else reply.seconds)
+        answer = reply.value or {}
+        error = answer.get("error", reply.error)
+        status: Status
+        if reply.status in ("done", "error", "crashed") and _OUT_OF_MEMORY.search(error):
+            status = "out_of_memory"
+        elif reply.status == "done" or reply.status == "error":
+            status = "failed" if error or "error" in answer else "built"
+        else:
+            status = reply.status
+        if reply.status == "out_of_memory" and not error:
+            error = f"The builder reached {format_bytes(reply.peak_memory)}; the limit is {format_bytes(memory)}."
+        doomed = bool(self._doom) and status == "stopped"
+        return TrialResult(
+            number,
+            status,
+            math.ceil(answer.get("seconds", reply.seconds) * 1000) / 1000,
+            reply.peak_memory,
+            msgspec.structs.replace(timeline, layers=timeline.layers[:_LAYERS_RECORDED]),
+            self._doom if doomed else error[:3000],
+            tuple(answer.get("rejected_nodes", ())),
+            answer.get("parsed", True),
+            doomed,
+        )

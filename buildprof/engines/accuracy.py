@@ -1,0 +1,55 @@
+"""How far an engine's outputs are from the model's, and how far they may be."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from buildprof.graph.model import Model
+from buildprof.graph.reference import Arrays
+from buildprof.graph.walk import all_nodes, all_tensors
+from buildprof.records.settings import Settings
+
+UNLIKE = 1e9  # the error of an output that is missing, of another shape, or not finite where it should be
+_TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 5e-2, "bf16": 0.2, "quantized": 0.4}
+_PRECISION_OF: dict[int, str] = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
+
+
+def tolerance_for(settings: Settings, model: Model) -> float:
+    """That of the coarsest precision which the settings or the model itself allow."""
+    tensors = (*model.used_weights, *all_tensors(model.proto.graph))
+    precisions = {"fp32", *(_PRECISION_OF.get(tensor.data_type, "fp32") for tensor in tensors)}
+    precisions.update(name for name in ("tf32", "fp16", "bf16") if getattr(settings, name))
+    quantizes = any("quantizelinear" in node.op_type.lower() for node in all_nodes(model.proto.graph))
+    if quantizes or settings.int8 or settings.fp8 or settings.int4:
+        precisions.add("quantized")
+    return max(_TOLERANCES[name] for name in precisions)
+
+
+def worst_output(expected: Arrays, actual: Arrays) -> tuple[float, str]:
+    """Its error and its name."""
+    errors = ((_error(wanted, actual[name]) if name in actual else UNLIKE, name) for name, wanted in expected.items())
+    return max(errors, default=(0.0, ""))
+
+
+def _error(wanted: NDArray[Any], got: NDArray[Any]) -> float:
+    """For floats, the root mean square of the relative errors; otherwise the share of values that differ."""
+    if got.shape != wanted.shape:
+        return UNLIKE
+    if not wanted.size:
+        return 0.0
+    if wanted.dtype.kind in "iub":
+        return float(np.mean(got != wanted))
+    wanted, got = (np.asarray(array, np.float64).reshape(-1) for array in (wanted, got))
+    finite = np.isfinite(wanted)
+    if np.any(np.isfinite(got) != finite):
+        return UNLIKE
+    wanted, got = wanted[finite], got[finite]
+    # A value near zero is judged by the typical size. The largest would not do: it may be a mask's -1e9.
+    sizes = np.abs(wanted[wanted != 0])
+    typical = float(np.median(sizes)) if sizes.size else 1.0
+    relative = np.minimum(np.abs(got - wanted) / (np.abs(wanted) + max(typical, 1e-4)), UNLIKE)
+    return float(np.sqrt(np.mean(relative**2))) if relative.size else 0.0

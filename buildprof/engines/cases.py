@@ -1,0 +1,87 @@
+"""Inputs to run an engine on, and what the user's model makes of them in onnxruntime."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from buildprof.graph.checks import brief, source_model
+from buildprof.graph.dataflow import RANDOM_OPS, shape_inputs
+from buildprof.graph.model import Model
+from buildprof.graph.reference import Arrays, Session, sample_inputs
+from buildprof.graph.variant import Workshop
+from buildprof.graph.walk import all_nodes
+from buildprof.processes.helper import HelperFailed
+from buildprof.records.shapes import Dims, Profile
+from buildprof.worker.running import load_arrays, save_arrays
+
+from .user_inputs import shapes_of
+
+
+@dataclass(frozen=True)
+class Case:
+    shapes: dict[str, Dims]
+    inputs: Path
+    expected: Path | None
+    why_no_reference: str = ""
+    sampled: bool = False
+
+
+def sample_points(profiles: Sequence[Profile]) -> list[dict[str, Dims]]:
+    """The opt shapes come first, since the first case is the one that is timed."""
+    points = ({name: getattr(it, at) for name, it in one.items()} for one in profiles for at in ("opt", "min", "max"))
+    return list({tuple(point.items()): point for point in points}.values())
+
+
+def sampled_case(model: Model, shapes: dict[str, Dims], workshop: Workshop, seconds: float) -> Case:
+    feeds, as_values = sample_inputs(model, shapes), shape_inputs(model)
+    for name, array in feeds.items():
+        if array.dtype.kind in "iub" and array.ndim and array.size and name not in as_values:
+            array[..., 0] = 1  # a mask that hides a whole row gives NaN in FP16, and no real input has one
+    return _referenced(model, feeds, workshop, seconds, sampled=True)
+
+
+def given_case(model: Model, feeds: Arrays, workshop: Workshop, seconds: float) -> Case:
+    return _referenced(model, feeds, workshop, seconds, sampled=False)
+
+
+def known_case(model: Model, feeds: Arrays, outputs: Arrays, workshop: Workshop) -> Case:
+    inputs, expected = _new_files(workshop, feeds)
+    save_arrays(str(expected), outputs)
+    return Case(shapes_of(feeds, model), inputs, expected)
+
+
+def _new_files(workshop: Workshop, feeds: Arrays) -> tuple[Path, Path]:
+    folder = Path(tempfile.mkdtemp(prefix="case-", dir=workshop.folder)).absolute()
+    save_arrays(str(folder / "inputs.npz"), feeds)
+    return folder / "inputs.npz", folder / "expected.npz"
+
+
+def _referenced(model: Model, feeds: Arrays, workshop: Workshop, seconds: float, *, sampled: bool) -> Case:
+    inputs, expected = _new_files(workshop, feeds)
+    if any(node.op_type in RANDOM_OPS for node in all_nodes(model.proto.graph)):
+        problem = "the model draws random numbers"
+    else:
+        try:
+            problem = workshop.helper.call(
+                min(seconds, workshop.seconds_left), write_expected, model.source, inputs, expected
+            )
+        except HelperFailed as failure:
+            problem = f"onnxruntime {failure}"
+    return Case(shapes_of(feeds, model), inputs, None if problem else expected, problem, sampled)
+
+
+def write_expected(source: Path, inputs: Path, expected: Path) -> str:
+    """Runs in a helper process. Returns why it could not, if so."""
+    try:
+        outputs = Session(source_model(source)).run(load_arrays(str(inputs)))
+        if not any(np.isfinite(array).any() for array in outputs.values()):
+            return "the model's own outputs are empty, NaN or infinite on these inputs"
+    except Exception as error:  # onnxruntime's errors share no other base class
+        return f"onnxruntime cannot run the model ({brief(error)})"
+    save_arrays(str(expected), outputs)
+    return ""

@@ -1,0 +1,121 @@
+"""A run's engines, loaded in the caller's own process."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from buildprof.records.errors import InputError
+from buildprof.records.events import Delivery, RunStarted
+from buildprof.records.folder import RunFolder
+from buildprof.records.journal import read_run
+from buildprof.records.recipe import file_of
+from buildprof.records.units import listed
+from buildprof.worker.chain import Chain
+from buildprof.worker.channel import Refusal
+from buildprof.worker.cuda import Cuda
+from buildprof.worker.jobs import import_builder
+from buildprof.worker.stamped_log import StampedLog
+
+_StrPath = str | os.PathLike[str]
+_loggers: dict[str, tuple[Any, StampedLog]] = {}  # TensorRT keeps the first logger that it is given for good
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """What a run folder holds."""
+
+    folder: RunFolder
+    start: RunStarted
+    delivery: Delivery
+    plans: list[Path]
+
+    @staticmethod
+    def open(path: _StrPath, plugins: Sequence[_StrPath]) -> Delivered:
+        folder = RunFolder(Path(path))
+        if not folder.events.is_file():
+            raise InputError(f"{folder.root} holds no run (it has no events.jsonl). Name the --out folder of one.")
+        run = read_run(folder.events)
+        if run.delivery is None:
+            raise InputError(f"The run in {folder.root} gave no engine. Its report.html says why.")
+        plans = [file_of(folder.events, piece.engine) for piece in run.delivery.pieces]
+        if missing := [str(plan) for plan in plans if not plan.is_file()]:
+            raise InputError(f"{missing[0]} is missing. Restore it, or run buildprof build {folder.recipe}.")
+        if (needed := run.delivery.settings.plugins) and not plugins:  # a run folder may come from anyone
+            raise InputError(f"These engines need plugins ({listed(needed)}). Name each with --plugin.")
+        return Delivered(folder, run.start, run.delivery, plans)
+
+
+class Engines:
+    """One engine or a chain of them, on the GPU. Get one from `load`; close it, or use it in a `with`."""
+
+    def __init__(self, chain: Chain) -> None:
+        self._chain: Chain | None = chain
+        self._turn = threading.Lock()
+        self.inputs: tuple[str, ...] = tuple(chain.inputs)
+        self.outputs: tuple[str, ...] = tuple(chain.outputs)
+
+    def infer(self, feeds: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """The outputs by name, for inputs by name at any shape that the engines were built for."""
+        with self._turn, _as_input_errors():
+            if self._chain is None:
+                raise InputError("These engines are closed. Load them again.")
+            return self._chain.infer(feeds)
+
+    def close(self) -> None:
+        with self._turn:
+            if self._chain:
+                self._chain.close()
+            self._chain = None
+
+    def __enter__(self) -> Engines:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def load(folder: _StrPath, *, cuda_graph: bool = False, device: int = 0, plugins: Sequence[_StrPath] = ()) -> Engines:
+    """The engines of the run in `folder`. This Python needs a GPU, and the TensorRT that built them.
+
+    With `cuda_graph`, calls at the same shapes as the last replay one CUDA graph, where the engines allow it.
+    """
+    run = Delivered.open(folder, plugins)
+    with _as_input_errors():
+        cuda = Cuda(device)
+        try:
+            trt = import_builder(run.start.builder.kind)
+            logger, log = _logger_for(trt)
+            for plugin in plugins:
+                ctypes.CDLL(os.fspath(plugin), mode=ctypes.RTLD_GLOBAL, winmode=0)
+            return Engines(
+                Chain(trt, logger, log, cuda, list(map(str, run.plans)), list(run.start.model.outputs), cuda_graph)
+            )
+        except BaseException:
+            cuda.close()
+            raise
+
+
+def _logger_for(trt: Any) -> tuple[Any, StampedLog]:
+    if trt.__name__ not in _loggers:
+        log = StampedLog()
+        _loggers[trt.__name__] = log.logger(trt), log
+        if hasattr(trt, "init_libnvinfer_plugins"):
+            trt.init_libnvinfer_plugins(_loggers[trt.__name__][0], "")
+    return _loggers[trt.__name__]
+
+
+@contextmanager
+def _as_input_errors() -> Iterator[None]:
+    try:
+        yield
+    except (Refusal, OSError) as error:
+        raise InputError(f"Cannot run the engines: {error}.") from None

@@ -1,0 +1,64 @@
+"""What trials share: GPUs, and the timing cache."""
+
+import pytest
+
+from buildprof import Settings
+from buildprof.builder.caches import SharedCache
+from buildprof.builder.seats import Claim, Seats
+from buildprof.records.timeline import LayerTime, Timeline
+from buildprof.records.trials import BuilderInfo, TrialResult
+
+
+def at_once():
+    return True
+
+
+@pytest.mark.parametrize(
+    ("holder", "comer", "admitted"),
+    [
+        (Claim(), Claim(), False),
+        (Claim(), Claim(shares=True), False),
+        (Claim(shares=True), Claim(), False),
+        (Claim(shares=True), Claim(shares=True), True),
+        (Claim(is_compiling=lambda: True), Claim(shares=True), True),
+        (Claim(is_compiling=lambda: True), Claim(), False),
+    ],
+)
+def test_who_may_join_whom_on_a_gpu(holder, comer, admitted):
+    seats = Seats([0])
+    with seats.taken(holder, at_once), seats.taken(comer, at_once) as gpu:
+        assert (gpu == 0) == admitted
+    with seats.taken(comer, at_once) as gpu:
+        assert gpu == 0
+
+
+def test_builds_spread_over_the_gpus():
+    seats = Seats([0, 2])
+    with seats.taken(Claim(True), at_once) as one, seats.taken(Claim(True), at_once) as other:
+        assert {one, other} == {0, 2}
+
+
+def test_each_gpu_and_version_has_its_own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BUILDPROF_CACHE", str(tmp_path / "home"))
+
+    def path(gpu="A/1", version="10.1", settings=None, cold=False, lacks=()):
+        builder = BuilderInfo("tensorrt", version, gpu=gpu, lacks=lacks)
+        cache = SharedCache.choose(builder, settings or Settings(), "model", tmp_path / "work", cold=cold)
+        return cache and cache.path
+
+    assert len({path(), path(), path(gpu="B"), path(version="10.2")}) == 3
+    assert (path().parent, path(cold=True).parent) == (tmp_path / "home", tmp_path / "work")
+    assert path(settings=Settings(timing_cache=str(tmp_path / "mine"))) == tmp_path / "mine"
+    assert path(lacks=("timing_cache",)) is None
+
+
+def test_a_warm_build_is_charged_what_earlier_ones_put_into_the_cache(tmp_path):
+    def result(status, **layers):
+        times = tuple(LayerTime(name, "convolution", it, 1, name != "unfinished") for name, it in layers.items())
+        return TrialResult(1, status, sum(layers.values()), timeline=Timeline(layers=times))
+
+    cache = SharedCache(tmp_path / "cache", tmp_path / "costs", "model")
+    assert cache.cold_seconds("killed", result("timeout", a=10, b=20, unfinished=50), warm=False) is None
+    assert cache.cold_seconds("next", result("built", a=1, c=5), warm=True) == 35
+    cache.cold_seconds("measured", result("built", a=7), warm=False)
+    assert cache.cold_seconds("measured", result("built", a=1), warm=True) == 7

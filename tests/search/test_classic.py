@@ -1,0 +1,109 @@
+"""The policy for builders that time tactics on a GPU, and whose engines can be run."""
+
+import onnx
+import pytest
+from msgspec.structs import replace
+
+from buildprof import Settings
+from buildprof.examples.catalogue import plain_transformer
+from buildprof.records.checks import EngineCheck
+from buildprof.search.strategy import Step, load_strategy
+from tests.search.scripted import CLASSIC, Climb, ScriptedGate
+from tests.support import mlp, model_of
+
+
+@pytest.fixture(scope="module")
+def variant(variant_of):
+    return variant_of(model_of(mlp, 4))
+
+
+def by_level(costs):
+    return lambda trial, nodes: costs.get(trial.settings.optimization_level, 99)
+
+
+def prover(latencies, wrong=()):
+    def prove(candidate):
+        status = "differs" if candidate.step in wrong else "matches"
+        return EngineCheck(label=candidate.step, status=status, latency_ms=latencies.get(candidate.step, 1.0))
+
+    return prove
+
+
+def test_a_forecast_stops_a_doomed_build_and_picks_the_next(variant):
+    gate = ScriptedGate(by_level({0: 5}), "reformat", forecasts=True)
+    climb = Climb(gate, variant)
+    assert (gate.labels(), gate.now, climb.bottleneck.verdict) == (
+        ["as given", "fewer tactics", "level 0"],
+        7,
+        "layers",
+    )
+    assert "by the forecast" in climb.skipped["level 1"]
+
+
+def test_a_near_miss_takes_the_gentlest_step(variant):
+    gate = ScriptedGate(by_level({None: 15, 2: 9, 0: 2}), "reformat", forecasts=True)
+    assert Climb(gate, variant).best.step == "level 2"
+
+
+def test_the_only_build_of_a_strategy_is_not_stopped_early(variant):
+    gate = ScriptedGate(by_level({}), "reformat", forecasts=True)
+    Climb(gate, variant, steps=load_strategy("profile").steps)
+    assert gate.now == 10
+
+
+@pytest.mark.parametrize(
+    ("options", "latency", "delivered"),
+    [({}, 1.0, ["level 0", "level 1"]), ({}, 3.0, ["level 0"]), ({"first": True}, 1.0, ["level 0"])],
+)
+def test_the_rest_of_the_deadline_goes_into_a_faster_engine(variant, options, latency, delivered):
+    gate, heard = ScriptedGate(by_level({0: 5, 1: 8}), "reformat", forecasts=True), []
+    prove = prover({"level 0": 2.0, "level 1": latency})
+    climb = Climb(gate, variant, prove=prove, deliver=lambda it: heard.append(it.step), **options)
+    assert heard == delivered and climb.best.step == delivered[-1]
+    assert gate.labels()[3:] == ([] if options else ["level 1", "level 2"])
+
+
+def test_engines_that_cannot_be_timed_are_not_improved_on(variant):
+    gate = ScriptedGate(by_level({0: 5, 1: 8}), "reformat", forecasts=True)
+    assert Climb(gate, variant).best.step == gate.labels()[-1] == "level 0"
+
+
+def test_a_wrong_engine_never_wins(variant):
+    def cost(trial, nodes):
+        return 3 if trial.settings.layer_precisions or trial.settings.optimization_level == 0 else 99
+
+    steps = [step for step in load_strategy("default").steps if step.action != "locate"]
+    options = {"settings": Settings(fp16=True), "steps": steps}
+    assert Climb(ScriptedGate(cost), variant, prove=prover({}), **options).best.step == "one precision"
+    climb = Climb(ScriptedGate(cost), variant, prove=prover({}, wrong=["one precision"]), **options)
+    assert climb.best.step == "level 0" and "one precision" in climb.findings["engine_wrong"]
+    unchecked = Climb(ScriptedGate(cost), variant, builder=replace(CLASSIC, cannot_run="no numpy"), **options)
+    assert "could not be checked" in unchecked.skipped["one precision"]
+
+
+@pytest.mark.parametrize(("allowed", "winner"), [((), None), (("precision",), "FP32 only")])
+def test_only_another_precision_can_mend_a_wrong_first_engine(variant, allowed, winner):
+    gate = ScriptedGate(lambda trial, nodes: 3)
+    prove = prover({}, wrong=["as given"])
+    climb = Climb(gate, variant, settings=Settings(fp16=True), prove=prove, allowed=frozenset(allowed))
+    assert (climb.best and climb.best.step, gate.labels()) == (winner, ["as given", *filter(None, [winner])])
+
+
+def test_identical_blocks_are_paid_for_once(variant_of):
+    gate = ScriptedGate(lambda trial, nodes: 0.03 * len(nodes))
+    climb = Climb(gate, variant_of(plain_transformer(12)))
+    assert [node.op_type for node in climb.best.variant.model.nodes.values()].count("Loop") == 1
+    assert (gate.labels(), climb.bottleneck.verdict) == (["as given", "blocks rolled"], "spread")
+
+
+def test_a_model_without_blocks_is_not_rolled(variant):
+    assert "too few" in Climb(ScriptedGate(by_level({0: 5})), variant).skipped["blocks rolled"]
+
+
+@pytest.mark.parametrize(("work", "jobs", "cast"), [("compiler", 4, True), ("convolution", 2, False)])
+def test_only_pieces_that_compile_share_a_gpu(variant_of, work, jobs, cast):
+    gate = ScriptedGate(lambda trial, nodes: 99 if len(nodes) > 60 else 4, work, jobs=4)
+    steps = (Step("as given"), Step("split", "split"))
+    best = Climb(gate, variant_of(model_of(mlp, 32)), builder=replace(CLASSIC, gpus=(0, 1)), steps=steps).best
+    assert best.jobs == jobs and {trial.cpu_bound for trial in gate.trials[1:]} == {cast}
+    assert (onnx.load(best.pieces[1].subject.path).graph.node[0].op_type == "Cast") == cast

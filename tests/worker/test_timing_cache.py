@@ -1,0 +1,90 @@
+"""Only classic TensorRT has a timing cache, so a stand-in holds a set of entries in its place."""
+
+import struct
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from buildprof.worker import timing_cache
+from buildprof.worker.stamped_log import StampedLog
+from buildprof.worker.timing_cache import CACHE_REJECTED, TimingCache
+
+
+class Cache:
+    def __init__(self, data):
+        self.entries = set(data.split()[1:])
+
+    def serialize(self):
+        return b" ".join([b"cache", *sorted(self.entries)])
+
+    def combine(self, other, ignore_mismatch):
+        self.entries |= other.entries
+        return True
+
+
+class Config:
+    def __init__(self, log):
+        self._log = log
+
+    def create_timing_cache(self, data):
+        if data and not data.startswith(b"cache"):
+            self._log.write("E", CACHE_REJECTED)  # and yet it hands one back
+        return Cache(data)
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        self.cache = cache
+        return True
+
+
+def start(path, entry):
+    log = StampedLog()
+    cache, config = TimingCache(str(path), log), Config(log)
+    with log.writing_to(f"{path}.log"):
+        warm = cache.attach(config)
+    config.cache.entries.add(entry)
+    return cache, config, warm
+
+
+def build(path, entry):
+    cache, config, warm = start(path, entry)
+    cache.save(config)
+    return warm
+
+
+def test_a_later_build_starts_warm(tmp_path):
+    assert [build(tmp_path / "c", entry) for entry in (b"a", b"b")] == [False, True]
+    assert (tmp_path / "c").read_bytes() == b"cache a b"
+
+
+def test_builds_in_several_processes_lose_nothing(tmp_path):
+    entries = [b"%d" % number for number in range(60)]
+    with ProcessPoolExecutor(3) as pool:
+        list(pool.map(build, [tmp_path / "c"] * len(entries), entries))
+    assert set((tmp_path / "c").read_bytes().split()[1:]) == set(entries)
+
+
+def test_what_a_killed_build_had_timed_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing_cache, "_SECONDS_BETWEEN_SNAPSHOTS", 0)
+    start(tmp_path / "c[1]", b"a")[0].snapshot()
+    assert build(tmp_path / "c[1]", b"b")
+    assert (tmp_path / "c[1]").read_bytes() == b"cache a b" and not list(tmp_path.glob("*.snapshot"))
+
+
+def test_a_rejected_file_is_reported_and_left_alone(tmp_path):
+    (tmp_path / "c").write_bytes(b"my thesis")
+    assert not build(tmp_path / "c", b"a")
+    assert (tmp_path / "c").read_bytes() == b"my thesis" and CACHE_REJECTED in (tmp_path / "c.log").read_text()
+
+
+def blob(text):
+    size = struct.pack("<Q", len(text))
+    body = b"entries" * 9 + size + b"\x01\x80\x03\x80\x01\x00" + size + text
+    return b"ptrt".ljust(16, b"\0") + struct.pack("<Q", len(body)) + body
+
+
+@pytest.mark.parametrize(
+    ("data", "kept"),
+    [(blob(b"file_format_version=1\n1 2 3\n"), blob(b"")), (blob(b"file_format_version=1\n") + b"more", None)],
+)
+def test_the_part_that_8_6_0_cannot_read_is_dropped(data, kept):
+    assert timing_cache._without_compiler_timings(data) == (kept or data)

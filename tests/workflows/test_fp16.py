@@ -1,0 +1,60 @@
+"""--fp16 on TensorRT-RTX, which has no such flag."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import buildprof
+from buildprof.examples.builder import GraphBuilder
+from tests.support import SPLIT_ONLY, codes, noise, run_chain
+
+WIDTH = 512
+
+
+def wide_mlp(seed=0):
+    g, x = GraphBuilder(seed), "x"
+    for _ in range(4):
+        x = g("Tanh", g("MatMul", x, g.weight(WIDTH, WIDTH)))
+    return g.model(x, [8, WIDTH])
+
+
+def files(result):
+    return [result.folder / piece["onnx"] for piece in result.report["result"]["pieces"]]
+
+
+def assert_half(result, original):
+    weights = [it for file in files(result) for it in onnx.load(file).graph.initializer]
+    assert [it.data_type for it in weights] == [onnx.TensorProto.FLOAT16] * 4
+    feeds = {"x": noise(8, WIDTH)}
+    np.testing.assert_allclose(run_chain(files(result), feeds)["y"], run_chain([original], feeds)["y"], atol=0.02)
+
+
+def test_the_engine_holds_half_weights_and_the_report_says_so(saved, tmp_path):
+    model = saved(wide_mlp())
+    full = buildprof.diagnose(model, out=tmp_path / "full")
+    half = buildprof.diagnose(model, out=tmp_path / "half", settings=buildprof.Settings(fp16=True))
+    assert full.engines[0].stat().st_size - half.engines[0].stat().st_size > 0.9 * 4 * WIDTH * WIDTH * 2
+    assert "fp16_converted" in codes(half.report)
+    assert "setting_unsupported" not in codes(half.report)
+    assert_half(half, model)
+
+    # A recipe from a builder with the flag holds FP32 files, which must not be built as they are.
+    recipe = json.loads((full.folder / "recipe.json").read_text())
+    recipe["settings"]["fp16"] = True
+    (full.folder / "recipe.json").write_text(json.dumps(recipe))
+    assert_half(buildprof.build(full.folder, out=tmp_path / "moved"), model)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_chain_is_converted_and_build_repeats_it_on_new_weights(saved, tmp_path, external):
+    model = saved(wide_mlp(), save_as_external_data=external)
+    (tmp_path / "split.toml").write_text(SPLIT_ONLY)
+    settings = buildprof.Settings(fp16=True)
+    first = buildprof.diagnose(model, out=tmp_path / "run", settings=settings, strategy=tmp_path / "split.toml")
+    assert len(first.engines) > 1
+    assert_half(first, model)
+    assert_half(buildprof.build(first.folder, out=tmp_path / "again"), model)
+    retrained = saved(wide_mlp(seed=1), "retrained.onnx")
+    assert_half(buildprof.build(first.folder, model=retrained, out=tmp_path / "new"), retrained)
