@@ -9,7 +9,14 @@ from . import options
 
 
 def report(folder: Annotated[Path, Argument(metavar="DIR")], as_json: options.Json = False) -> None:
-    """Draw a run's reports again, also those of a run that was killed."""
+    """Draw a run's reports again, also those of a run that was killed.
+
+    \b
+      buildprof report buildprof-runs/model
+      buildprof report buildprof-runs/model --json
+
+    It writes report.html, report.json, report.md, layers.csv, and trace.json for Perfetto.
+    """
     from rich.console import Console
 
     from buildprof.records.folder import RunFolder

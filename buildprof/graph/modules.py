@@ -114,7 +114,9 @@ class Modules:
             stretches.append((members[done:], 1))
         elif len(members) >= _SLICES * _FEWEST_TO_DIVIDE or any(self.blamed[at] for at in members):
             stretches = [(part, 1) for part in self._slices(members)]
-        return [Group(self._ends(part), part, depth, copies) for part, copies in stretches if part]
+        return [
+            Group(self._ends(part[: len(part) // copies]), part, depth, copies) for part, copies in stretches if part
+        ]
 
     def _slices(self, members: list[int]) -> list[list[int]]:
         guilty = [index for index, at in enumerate(members) if self.blamed[at]]

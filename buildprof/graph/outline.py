@@ -12,6 +12,7 @@ from buildprof.records.outline import Cell, CostSource, Module, Outline, Share
 
 from .model import Model
 from .modules import Group, Modules
+from .parameters import count_parameters
 from .sketch import sketch_of
 
 _MOST_MODULES = 600
@@ -30,11 +31,12 @@ def outline_of(
     cuts: Sequence[str] = (),
 ) -> Outline:
     """`seconds` is each node's build time, and `cuts` the first node of each piece after the first."""
-    modules = Modules(model.proto.graph, frozenset(bottleneck.nodes))
-    tally = _Tally(modules, seconds, {}, cuts)
+    culprits = bottleneck.nodes if bottleneck.verdict == "region" else ()
+    modules = Modules(model.proto.graph, frozenset(culprits))
+    tally = _Tally(modules, seconds, count_parameters(model).by_node, cuts)
     root = modules.descend(Group("", list(range(len(modules.nodes))), 0))
     _expand(root, modules, tally)
-    regions = [region.nodes for region in bottleneck.regions] or [bottleneck.nodes] * (bottleneck.verdict == "region")
+    regions = [region.nodes for region in bottleneck.regions] or [culprits]
     sketches = (sketch_of(index, modules.nodes, nodes) for index, nodes in enumerate(regions[:_MOST_SKETCHES]))
     module = tally.module(root)
     return Outline(module, tally.cells(root), source if module.share.seconds else None, tuple(filter(None, sketches)))
@@ -78,7 +80,10 @@ class _Tally:
         return Module(group.name[-_LONGEST_NAME:], self.share(group.members), dict(ops), group.copies, children)
 
     def cells(self, root: Group) -> tuple[Cell, ...]:
-        owner = {at: child.name[-_LONGEST_NAME:] for child in root.children for at in child.members}
+        owner: dict[int, str] = {}
+        for child in root.children:
+            copies = f"{child.copies:,} \u00d7 " if child.copies > 1 else ""
+            owner.update(dict.fromkeys(child.members, copies + child.name[-_LONGEST_NAME:]))
         total = len(root.members)
         count = min(total, _CELLS)
         slices = (range(total * index // count, total * (index + 1) // count) for index in range(count))

@@ -76,6 +76,7 @@ class RunStarted(Event, tag="run_started"):
     deadline: float | None
     jobs: int
     strategy: str | None
+    command_line: str = ""  # of the tool that the settings came from
 
 
 class Found(Event, tag="found"):
@@ -134,6 +135,13 @@ class Delivered(Event, tag="delivered"):
     delivery: Delivery
 
 
+class Advised(Event, tag="advised"):
+    """What to run next, where the rest of the record cannot tell."""
+
+    purpose: str
+    command: str
+
+
 class RunFinished(Event, tag="run_finished"):
     outcome: Outcome
 
@@ -149,5 +157,6 @@ AnyEvent = (
     | Checked
     | Outlined
     | Delivered
+    | Advised
     | RunFinished
 )

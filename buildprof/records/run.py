@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import msgspec
+
 from . import events
 from .checks import EngineCheck
 from .findings import Bottleneck, Finding
 from .outline import Outline
+from .secrets import masked
 from .trials import TrialResult
 
 
@@ -29,8 +32,13 @@ class Run:
     checks: list[EngineCheck] = field(default_factory=list)
     outline: Outline | None = None
     delivery: events.Delivery | None = None
+    advice: list[events.Advised] = field(default_factory=list)
     outcome: events.Outcome = "interrupted"  # until the record says otherwise
     seconds: float = 0.0
+
+    def without_secrets(self) -> Run:
+        """A copy that is fit to be shown."""
+        return msgspec.convert(masked(msgspec.to_builtins(self)), Run)
 
     def apply(self, event: events.AnyEvent) -> None:
         self.seconds = max(self.seconds, event.at)
@@ -38,7 +46,7 @@ class Run:
             case events.RunStarted():
                 # A resumed run keeps its trials and engines, and draws its conclusions anew.
                 self.start, self.outcome = event, "interrupted"
-                self.findings, self.preparation, self.skipped, self.checks = [], [], [], []
+                self.findings, self.preparation, self.skipped, self.checks, self.advice = [], [], [], [], []
             case events.Found(finding=finding) if finding not in self.findings:
                 self.findings.append(finding)
             case events.Simplified():
@@ -57,5 +65,7 @@ class Run:
                 self.outline = event.outline
             case events.Delivered():
                 self.delivery = event.delivery
+            case events.Advised():
+                self.advice.append(event)
             case events.RunFinished():
                 self.outcome = event.outcome

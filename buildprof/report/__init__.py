@@ -1,1 +1,1 @@
-"""A run's record as terminal text, JSON and HTML."""
+"""A run's record as terminal text, JSON, HTML, Markdown, CSV and a trace."""

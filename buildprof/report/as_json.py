@@ -8,7 +8,8 @@ import msgspec
 
 from buildprof.records.run import Run, TrialRecord
 
-from .summary import Summary, basis_of, by_importance
+from .phrases import basis_of
+from .summary import Summary, by_importance, check_of
 
 SCHEMA = 1
 _LAYERS_PER_TRIAL = 50
@@ -20,6 +21,7 @@ def report_data(run: Run, summary: Summary) -> dict[str, Any]:
         msgspec.json.encode(
             {
                 "schema": SCHEMA,
+                "command": start.command,
                 "outcome": run.outcome,
                 "summary": summary.headline,
                 "buildprof": start.buildprof,
@@ -35,7 +37,8 @@ def report_data(run: Run, summary: Summary) -> dict[str, Any]:
                 "preparation": [_fields(step) for step in run.preparation],
                 "trials": [_trial(trial) for _, trial in sorted(run.trials.items())],
                 "skipped": [_fields(step) for step in run.skipped],
-                "result": run.delivery,
+                "result": run.delivery and msgspec.structs.replace(run.delivery, check=check_of(run.delivery)),
+                "checks": run.checks,
                 "bottleneck": run.bottleneck,
                 "findings": by_importance(run.findings),
             }
@@ -67,4 +70,6 @@ def _trial(trial: TrialRecord) -> dict[str, Any]:
         "work": result.timeline.work,
         "layers": result.timeline.layers[:_LAYERS_PER_TRIAL],
         "timing_cache": result.timeline.cache,
+        "silences": result.timeline.silences,
+        "forecast": result.timeline.forecast,
     }

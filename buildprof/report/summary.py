@@ -5,38 +5,47 @@ from __future__ import annotations
 import shlex
 import subprocess
 import sys
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from buildprof.graph.rewrites.catalogue import REWRITES
+from buildprof.records.checks import EngineCheck
 from buildprof.records.events import Delivery
 from buildprof.records.findings import Basis, Finding
 from buildprof.records.run import Run
 from buildprof.records.settings import describe
-from buildprof.records.trials import TrialResult
 from buildprof.records.units import counted, figure, format_seconds
 
-STATUS_WORDS = {
-    "built": "built",
-    "timeout": "timed out",
-    "out_of_memory": "out of memory",
-    "failed": "failed",
-    "crashed": "crashed",
-    "stopped": "stopped",
-}
+from .phrases import STATUS_WORDS as STATUS_WORDS
+from .phrases import basis_of, describe_check, format_latency, status_of, time_of
+
+_NOTICEABLY_SLOWER = 1.05
+
+
+@dataclass(frozen=True)
+class NextStep:
+    purpose: str
+    command: str
 
 
 @dataclass(frozen=True)
 class Summary:
     headline: str
+    check: str
+    question: str  # that `cause` answers
     cause: str
     cure: str
-    next_step: str
-    command: str
+    cost: str
+    steps: tuple[NextStep, ...]
 
 
-def basis_of(result: TrialResult) -> Basis:
-    return "lower_bound" if result.cut_short else "measured"
+@dataclass(frozen=True)
+class BuildTime:
+    label: str
+    seconds: float
+    basis: Basis
 
 
 def by_importance(findings: list[Finding]) -> list[Finding]:
@@ -48,25 +57,42 @@ def shell_command(*words: str | Path) -> str:
 
 
 def summarize(run: Run, folder: Path) -> Summary:
-    cure = _cure(run, run.delivery) if run.delivery else ""
-    if run.outcome == "built":
-        next_step = "To repeat this build with no search (add --model for retrained weights):"
-        command = shell_command("buildprof", "build", folder / "recipe.json", "--out", f"{folder}-rebuilt")
-    elif run.outcome == "failed" or run.start.command == "build":
-        next_step, command = "", ""
-    else:
-        more_time = run.outcome == "over_budget"
-        next_step = "To go on without repeating finished trials, add this to the same command:"
-        budget = ["--budget", f"{3 * run.start.budget:g}s"] if more_time else []
-        deadline = ["--deadline", f"{3 * run.start.deadline:g}s"] if more_time and run.start.deadline else []
-        command = shell_command("--resume", "--out", folder, *budget, *deadline)
-    return Summary(_headline(run), run.bottleneck.explanation, cure, next_step, command)
+    delivery, verdict = run.delivery, run.bottleneck.verdict
+    slow = verdict != "none" and run.start.command == "diagnose" and run.outcome != "interrupted"
+    return Summary(
+        _log_headline(run) if run.start.command == "log" else _headline(run),
+        describe_check(check_of(delivery)) if delivery else "",
+        "Why it fails" if run.outcome == "failed" else "Why it was slow" if slow else "Where the time went",
+        run.bottleneck.explanation,
+        _cure(run, delivery) if delivery else "",
+        " ".join(_costs(run, delivery)) if delivery else "",
+        tuple(_next_steps(run, folder)),
+    )
+
+
+def check_of(delivery: Delivery) -> EngineCheck:
+    return delivery.check or EngineCheck(label=delivery.step, status="not_run", note="")
+
+
+def time_as_given(run: Run) -> BuildTime | None:
+    """Of the build that the verdict explains: measured if it ended, else the best estimate, else a lower bound."""
+    trial = run.trials.get(run.bottleneck.trial or min(run.trials, default=0))
+    if not trial or trial.start.role != "whole" or not (trial.result.built or trial.result.cut_short):
+        return None
+    label, result = trial.start.label, trial.result
+    forecast = result.timeline.forecast
+    estimate = run.bottleneck.estimated_seconds or (forecast.seconds if forecast else 0)
+    if result.cut_short and estimate > result.seconds * _NOTICEABLY_SLOWER:
+        bounded = any(region.basis == "lower_bound" for region in run.bottleneck.regions if region.nodes)
+        return BuildTime(label, estimate, "lower_bound" if bounded else "estimated")
+    return BuildTime(label, result.seconds, basis_of(result)) if result.seconds else None
 
 
 def _headline(run: Run) -> str:
     budget, delivery = format_seconds(run.start.budget), run.delivery
     if run.outcome == "failed":
-        return "No engine: the model does not build."
+        built = any(check.wrong for check in run.checks)
+        return "No good engine: what was built failed its check." if built else "No engine: the model does not build."
     if run.outcome == "interrupted":
         return (
             f"The run was interrupted, {'with an engine already built' if delivery else 'before there was an engine'}."
@@ -78,23 +104,77 @@ def _headline(run: Run) -> str:
     return f"Built {what} in {figure(delivery.build_seconds, delivery.basis)}, {side} the {budget} budget."
 
 
+def _log_headline(run: Run) -> str:
+    results = [trial.result for trial in run.trials.values()]
+    if not results:
+        return "The log holds no build."
+    longest = max(results, key=lambda result: result.seconds)
+    if len(results) > 1:
+        statuses = ", ".join(f"{n} {word}" for word, n in Counter(status_of(run, it) for it in results).items())
+        took = f" The longest took {time_of(longest)}." if longest.seconds else ""
+        return f"The log holds {len(results)} builds: {statuses}.{took}"
+    if longest.built:
+        return f"The build finished in {time_of(longest)}." if longest.seconds else "The build finished."
+    after = f" after {format_seconds(longest.seconds)}" if longest.seconds else ""
+    if longest.status in ("stopped", "timeout"):
+        return f"No engine yet: the log ends{after}, with the build unfinished."
+    return f"No engine: the build {'ran out of memory' if longest.cut_short else longest.status}{after}."
+
+
 def _cure(run: Run, delivery: Delivery) -> str:
-    changes = delivery.settings.changes_from(run.start.settings)
-    done, costs = [], []
+    done = []
+    if delivery.profiles and delivery.profiles != run.start.profiles:
+        done.append("pinned to its opt shapes")
     if delivery.simplified:
         done.append("simplified")
-    if delivery.profiles and delivery.profiles != run.start.profiles:
-        done.insert(0, "pinned to its opt shapes")
-    if rewrites := [REWRITES[name] for name in dict.fromkeys(delivery.rewrites)]:
-        done.append(f"rewritten ({'; '.join(rewrite.did for rewrite in rewrites)})")
-        costs += [rewrite.cost for rewrite in rewrites if rewrite.cost]
-    if changes:
+    if rewrites := [REWRITES[name].did if name in REWRITES else name for name in dict.fromkeys(delivery.rewrites)]:
+        done.append(f"rewritten ({'; '.join(rewrites)})")
+    if changes := delivery.settings.changes_from(run.start.settings):
         done.append(f"built with {describe(changes)}")
-        costs.append("Narrower settings can make an engine run more slowly.")
     if len(delivery.pieces) > 1:
         done.append(f"split into {len(delivery.pieces)} pieces, built with {counted(delivery.jobs, 'job')}")
-        costs.append("Run the engines in order, joined by tensor name; nothing is fused across a cut.")
+    return f"The model was {', then '.join(done)}." if done else "The model was built as given, with your settings."
+
+
+def _costs(run: Run, delivery: Delivery) -> Iterator[str]:
+    if delivery.profiles and delivery.profiles != run.start.profiles:
+        yield "The engine takes no other shapes."
+    yield from filter(None, (REWRITES[name].cost for name in dict.fromkeys(delivery.rewrites) if name in REWRITES))
+    latency = delivery.check.latency_ms if delivery.check else None
+    fastest, label = min(
+        ((it.latency_ms, it.label) for it in run.checks if it.latency_ms and not it.wrong), default=(0.0, "")
+    )
+    if latency and fastest and latency > fastest * _NOTICEABLY_SLOWER:
+        yield f"Its latency is {latency / fastest:.2f} times that of '{label}' ({format_latency(fastest)})."
+    elif delivery.settings.changes_from(run.start.settings):
+        yield "Narrower settings can make an engine run more slowly."
+    if len(delivery.pieces) > 1:
+        yield "Run the engines in order, joined by tensor name; nothing is fused across a cut."
     if delivery.warm_timing_cache:
-        costs.append("This time relies on a warm timing cache.")
-    sentence = f"The model was {', then '.join(done)}." if done else "The model was built as given, with your settings."
-    return " ".join([sentence, *costs])
+        cold = f": with an empty one, {figure(delivery.cold_seconds, 'estimated')}" if delivery.cold_seconds else ""
+        yield f"This time relies on a warm timing cache{cold}."
+
+
+def _next_steps(run: Run, folder: Path) -> Iterator[NextStep]:
+    start = run.start
+    if run.advice:
+        yield from (NextStep(it.purpose, it.command) for it in run.advice)
+    elif start.command == "log":
+        model = start.model.name if start.model.nodes else "model.onnx"
+        yield NextStep("To search for a faster build of the model:", shell_command("buildprof", "diagnose", model))
+    elif run.outcome == "built":
+        if run.delivery and check_of(run.delivery).status == "not_run":
+            yield NextStep("To time and check the result on its GPU:", shell_command("buildprof", "run", folder))
+        command = shell_command("buildprof", "build", folder / "recipe.json", "--out", f"{folder}-rebuilt")
+        yield NextStep("To repeat this build with no search (add --model for retrained weights):", command)
+    elif run.outcome == "failed" or start.command == "build":
+        when = "Once the cause is mended, add" if run.outcome == "failed" else "To try again, add"
+        yield NextStep(f"{when} this to the same command:", shell_command("--overwrite", "--out", folder))
+    else:
+        more_time = run.outcome == "over_budget"
+        budget = ["--budget", f"{3 * start.budget:g}s"] if more_time else []
+        deadline = ["--deadline", f"{3 * start.deadline:g}s"] if more_time and start.deadline else []
+        yield NextStep(
+            "To go on without repeating finished trials, add this to the same command:",
+            shell_command("--resume", "--out", folder, *budget, *deadline),
+        )

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import TracebackType
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -19,11 +19,15 @@ from buildprof.builder.gate import Running
 from buildprof.records import events
 from buildprof.records.findings import Finding
 from buildprof.records.run import Run
+from buildprof.records.secrets import mask_secrets
 from buildprof.records.units import counted, figure, format_seconds, listed
 
-from .summary import STATUS_WORDS, basis_of, by_importance, summarize
+from .phrases import STATUS_WORDS, basis_of, describe_check, printable, shortened
+from .summary import by_importance, summarize
 
-_HEARTBEAT_SECONDS = 15
+_HEARTBEAT_SECONDS = 15.0
+_BAR_WIDTH = 16
+_LONGEST_DETAIL = 160
 _STYLES = {
     **dict.fromkeys(("timeout", "over_budget", "interrupted", "warning"), "yellow"),
     **dict.fromkeys(("failed", "crashed", "out_of_memory", "error"), "red"),
@@ -32,7 +36,7 @@ _STYLES = {
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", text), style)
+    return Text(printable(mask_secrets(text)), style)
 
 
 def finding_line(finding: Finding) -> Text:
@@ -44,16 +48,17 @@ def finding_line(finding: Finding) -> Text:
 class Progress:
     """A line for each event, and below them the running trials: redrawn in a terminal, as a heartbeat when piped."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, heartbeat_seconds: float = _HEARTBEAT_SECONDS) -> None:
         self.running: Callable[[], Iterable[Running]] = tuple
-        self._console = console
+        self._console, self._heartbeat_seconds = console, heartbeat_seconds
         self._trials: dict[int, events.TrialStarted] = {}
-        self._last_line = time.monotonic()
+        self._began = self._last_line = time.monotonic()
+        self._deadline: float | None = None
         self._closing = threading.Event()
-        self._live = Live(console=console, get_renderable=self._table, transient=True, refresh_per_second=4)
+        self._live = Live(console=console, get_renderable=self._display, transient=True, refresh_per_second=4)
 
     def __enter__(self) -> Progress:
-        if self._console.is_terminal:
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
             self._live.start()
         elif not self._console.quiet:
             threading.Thread(target=self._beat, daemon=True).start()
@@ -67,6 +72,7 @@ class Progress:
     def show(self, event: events.AnyEvent) -> None:
         match event:
             case events.RunStarted():
+                self._deadline = event.deadline
                 model = f"{event.model.name} ({counted(event.model.nodes, 'node')})"
                 self._say(plain(f"{model} with {event.builder}, budget {format_seconds(event.budget)}", "bold"))
             case events.Found(finding=finding) if finding.severity == "warning":
@@ -79,9 +85,13 @@ class Progress:
                 self._trials[event.number] = event
             case events.Blamed(bottleneck=it) if it.regions and not it.reproducer:
                 self._say(plain(f"  verdict: {it.verdict}" + f", {counted(len(it.nodes), 'node')}" * bool(it.nodes)))
+            case events.Checked(check=check) if check.status != "not_run":
+                self._say(plain(f"  checked '{check.label}': {describe_check(check)}", "red" * check.wrong))
             case events.TrialFinished(result=result):
                 trial = self._trials[result.number]
                 outcome = f"{STATUS_WORDS[result.status]}, {figure(result.seconds, basis_of(result))}"
+                if result.status == "stopped" and result.error:
+                    outcome += f". {result.error}"
                 style = "dim" if trial.role == "probe" else ""
                 self._say(plain(f"  {trial.label}: ", style) + plain(outcome, style or _STYLES.get(result.status, "")))
 
@@ -92,26 +102,46 @@ class Progress:
         except OSError:  # the terminal has gone; the run and its report matter more
             self._console.quiet = True
 
-    def _table(self) -> Table:
-        table = Table.grid(padding=(0, 2))
-        for running in self.running():
-            bar = ProgressBar(min(running.trial.limit, 1e9), running.seconds, width=16)
-            doing = plain(_doing(running), "dim")
-            doing.truncate(max(10, self._console.width - len(running.trial.label) - 38), overflow="ellipsis")
-            table.add_row(plain(f"  {running.trial.label}"), bar, format_seconds(running.seconds), doing)
-        return table
+    def _display(self) -> RenderableType:
+        trials, width = list(self.running()), self._console.width
+        lines: list[RenderableType] = []
+        for it in (it for it in trials if it.tracker):
+            clock, row = _clock(it), Table.grid(padding=(0, 1))
+            label = shortened(it.trial.label, max(12, width - len(clock) - _BAR_WIDTH - 5))
+            bar = ProgressBar(None if math.isinf(it.trial.limit) else it.trial.limit, it.seconds, width=_BAR_WIDTH)
+            row.add_row(plain(f"  {label}", "bold"), bar, clock)
+            lines += [row, plain(f"    {shortened(_doing(it), max(12, width - 5))}", "dim")]
+        return Group(*lines, plain(f"  {self._overall(trials)}", "dim"))
+
+    def _overall(self, trials: list[Running]) -> str:
+        deadline = f", deadline {format_seconds(self._deadline)}" if self._deadline else ""
+        waiting = sum(it.tracker is None for it in trials)
+        rest = f"; {counted(waiting, 'trial')} waiting" if waiting else "" if trials else "; working on the model"
+        return f"{format_seconds(max(1, round(time.monotonic() - self._began)))} into the run{deadline}{rest}"
 
     def _beat(self) -> None:
-        while not self._closing.wait(1):
-            if time.monotonic() - self._last_line >= _HEARTBEAT_SECONDS:
-                for it in self.running():
-                    self._say(plain(f"  {it.trial.label}: {format_seconds(it.seconds)} so far, {_doing(it)[:160]}"))
+        while not self._closing.wait(self._heartbeat_seconds / 15):
+            if time.monotonic() - self._last_line >= self._heartbeat_seconds:
+                trials = list(self.running())
+                lines = [
+                    f"{it.trial.label}: {_clock(it)}, {shortened(_doing(it), _LONGEST_DETAIL)}"
+                    for it in trials
+                    if it.tracker
+                ]
+                for line in lines or [self._overall(trials)]:
+                    self._say(plain(f"  {line}"))
+
+
+def _clock(running: Running) -> str:
+    limit = "" if math.isinf(running.trial.limit) else f" of {format_seconds(running.trial.limit)}"
+    forecast = running.tracker.forecast(running.seconds) if running.tracker else None
+    ahead = f", forecast {figure(forecast.seconds, 'estimated')}" if forecast else ""
+    return f"{format_seconds(running.seconds)}{limit}{ahead}"
 
 
 def _doing(running: Running) -> str:
-    if running.tracker is None:
-        return "waiting for a worker"
-    return ": ".join(filter(None, (running.tracker.phase, running.tracker.layer)))
+    words = (running.tracker.phase, running.tracker.layer) if running.tracker else ()
+    return mask_secrets(": ".join(filter(None, words))).replace("\n", " ") or "Starting"
 
 
 def print_verdict(console: Console, run: Run, folder: Path) -> None:
@@ -120,7 +150,7 @@ def print_verdict(console: Console, run: Run, folder: Path) -> None:
     if run.bottleneck.nodes:
         lines.append(plain(f"Nodes: {listed(run.bottleneck.nodes, 4)}"))
     if summary.cure:
-        lines.append(plain(summary.cure))
+        lines.append(plain(f"{summary.cure} {summary.cost}".strip()))
     lines += [
         finding_line(finding)
         for finding in by_importance(run.findings)
@@ -128,8 +158,9 @@ def print_verdict(console: Console, run: Run, folder: Path) -> None:
     ]
     if run.delivery:
         lines.append(plain(f"Engines: {listed([str(folder / piece.engine) for piece in run.delivery.pieces], 3)}"))
+        lines.append(plain(f"Check:   {summary.check}"))
     lines.append(plain(f"Report:  {folder / 'report.html'}"))
-    if summary.command:
-        lines += [plain(summary.next_step), plain(f"  {summary.command}", "cyan")]
+    for step in summary.steps:
+        lines += [plain(step.purpose), plain(f"  {step.command}", "cyan")]
     for line in lines:
         console.print(line, soft_wrap=True)

@@ -25,11 +25,18 @@ def record_outline(session: Session, winner: Candidate | None, inquiry: Inquiry 
         healthy = ((located.variant, it.positions, it.seconds) for it in located.healthy)
         culprits = ((it.variant, it.positions, it.seconds) for it in located.culprits)
         seconds, source = _shared_out([*healthy, *culprits]), "probes"
+    if not seconds and bottleneck.node_seconds and not _mostly_compiled(inquiry):
+        seconds, source = bottleneck.node_seconds, "log"
     if not seconds and winner and len(pieces) > 1:
         seconds = _shared_out((winner.variant, piece.span, result.seconds) for piece, result in pieces)
         source = "pieces"
     cuts = [winner.variant.name_at(piece.span.start) for piece, _ in pieces[1:] if piece.span] if winner else []
     session.journal.emit(Outlined(outline_of(session.job.model, bottleneck, seconds, source, cuts)))
+
+
+def _mostly_compiled(inquiry: Inquiry | None) -> bool:
+    """Then the few nodes that the log times would look costly, and the costly ones cheap."""
+    return inquiry is not None and inquiry.attempt.result.timeline.main_work == "compiler"
 
 
 def _shared_out(parts: Iterable[tuple[Variant, Sequence[int], float]]) -> dict[str, float]:

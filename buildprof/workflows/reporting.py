@@ -12,8 +12,11 @@ from buildprof.records.folder import RunFolder
 from buildprof.records.journal import read_run
 from buildprof.records.run import Run
 from buildprof.records.trials import TrialResult
+from buildprof.report.as_csv import layers_csv
 from buildprof.report.as_json import report_data
+from buildprof.report.markdown import render_markdown
 from buildprof.report.summary import summarize
+from buildprof.report.trace import trace_data
 from buildprof.timeline.stamped import LogFollower
 
 from .result import Result
@@ -33,9 +36,12 @@ def open_run(folder: RunFolder) -> Run:
 def write_reports(path: Path) -> Result:
     from buildprof.report.html import render_html  # matplotlib is slow to import
 
-    run = open_run(RunFolder(path))
+    run = open_run(RunFolder(path)).without_secrets()
     summary = summarize(run, path)
     data = report_data(run, summary)
     write_bytes(path / "report.json", msgspec.json.format(msgspec.json.encode(data), indent=1) + b"\n")
+    write_bytes(path / "report.md", render_markdown(run, summary).encode())
+    write_bytes(path / "layers.csv", layers_csv(run).encode())
+    write_bytes(path / "trace.json", msgspec.json.encode(trace_data(run)))
     write_bytes(path / "report.html", render_html(run, summary).encode())
     return Result(path, data)

@@ -39,6 +39,7 @@ def test_modules_are_named_folded_and_charged(saved, mesh):
     assert (encoder.name, smooth.name, decoder.name) == ("encoder", "smooth", "decoder")
     assert [it.copies for it in encoder.children] == [3]
     assert (smooth.share.blamed, smooth.share.seconds, smooth.share.cuts) == (48, 96, (2,))
+    assert encoder.share.parameters == decoder.share.parameters > 3 * 4 * 64 * 64
     assert (encoder.share.blamed, encoder.share.seconds, encoder.share.cuts) == (0, 0, ())
     assert_adds_up(outline)
 

@@ -1,31 +1,84 @@
+import re
+import shutil
 from html.parser import HTMLParser
 
-import buildprof
-from tests.support import mlp, model_of
+import pytest
 
-HOSTILE = "$\\frac$</text></svg><script>alert(1)</script>"
+from buildprof.records import events
+from buildprof.records.checks import EngineCheck
+from buildprof.records.findings import Finding
+from buildprof.workflows.reporting import write_reports
+from tests.report.records import HOSTILE, ROOT, delivered, drawn, rescued_record, started, trial
 
 
 class Page(HTMLParser):
-    def __init__(self, path):
+    def __init__(self, folder):
         super().__init__()
-        self.tags, self.links, self.text = [], [], ""
-        self.feed(path.read_text(encoding="utf-8"))
+        self.tags, self.links, self.sections, self.text = [], [], [], ""
+        self.feed((folder / "report.html").read_text(encoding="utf-8"))
+        self.text = re.sub(r"\s+", " ", self.text)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
         self.links += [value for name, value in attributes if name in ("src", "href", "xlink:href")]
+        self.sections += [dict(attributes)["id"]] if tag == "section" else []
 
     def handle_data(self, data):
         self.text += data
 
 
-def test_the_page_stands_alone_and_keeps_names_as_text(saved, tmp_path):
-    proto = model_of(mlp, 1)
-    for index, node in enumerate(proto.graph.node):
-        node.name = f"{HOSTILE}{index}"
-    page = Page(buildprof.diagnose(saved(proto), out=tmp_path / "run").folder / "report.html")
-    assert page.tags.count("svg") == 4  # ops, trials, phases and layers
-    assert "script" not in page.tags and HOSTILE in page.text
-    assert all(link.startswith("#") for link in page.links)
-    assert "Built an engine" in page.text and "Compiling a ForeignNode" in page.text
+def test_a_rescue_has_every_section_and_stands_alone(tmp_path):
+    page = Page(drawn(tmp_path, rescued_record()))
+    assert page.sections == ["culprit", "map", "trials", "builds", "ops", "engines", "simplification", "setup"]
+    assert page.tags.count("script") == 1 and HOSTILE in page.text
+    assert all(link.startswith(("#", "data:")) for link in page.links)
+
+
+def test_sections_with_nothing_to_say_are_left_out(tmp_path):
+    assert Page(drawn(tmp_path, [started()])).sections == ["setup"]
+
+
+@pytest.mark.parametrize("folder", ["tests/data/format-1/run", "reports/bert-base"])
+def test_earlier_records_still_draw(tmp_path, folder):
+    shutil.copy(ROOT / folder / "events.jsonl", tmp_path)
+    report = write_reports(tmp_path).report
+    assert report["summary"] in Page(tmp_path).text
+
+
+def test_engines_are_plotted_and_the_cure_s_cost_is_stated(tmp_path):
+    plain = EngineCheck(label=HOSTILE[:24], status="matches", build_seconds=90, latency_ms=2.0)
+    quick = EngineCheck(label="level 0", status="matches", build_seconds=20, latency_ms=3.0, error=1e-4, tolerance=0.01)
+    wrong = EngineCheck(label="level 1", status="differs", build_seconds=30, latency_ms=1.0)
+    record = [
+        started(),
+        *trial(1, "level 0", "built", 20),
+        *map(events.Checked, (plain, quick, wrong)),
+        *delivered(1, 20, check=quick, warm_timing_cache=True, cold_seconds=45, commands={"trtexec": ("trtexec -x",)}),
+    ]
+    page = Page(drawn(tmp_path, record))
+    assert "It runs in 3 ms. Its outputs match the model's (error 0.0001, tolerance 0.01)." in page.text
+    assert "Its latency is 1.50 times that of" in page.text  # a wrong engine is no yardstick
+    assert "with an empty one, about 45 s" in page.text and "trtexec -x" in page.text
+    assert "latency (ms)" in page.text and page.text.count(plain.label) == 3  # the cost, the plot and the table
+    assert "buildprof run" not in page.text
+
+
+def test_an_engine_that_was_not_run_says_so(tmp_path):
+    report = write_reports(drawn(tmp_path, [started(), *trial(1, "as given", "built", 5), *delivered(1, 5)])).report
+    assert report["result"]["check"]["status"] == "not_run"
+    assert "Not run." in Page(tmp_path).text and "buildprof run" in Page(tmp_path).text
+
+
+def test_no_report_shows_a_secret(tmp_path):
+    command = "trtexec --remoteAutoTuningConfig=ssh://me:hunter2@board:22"
+    record = [
+        started("log", 0, command_line=command),
+        *trial(1, "build 1", "failed", 5, layers=(command,), error=command),
+        events.Found(Finding("failed", command, "error")),
+        events.Advised("Next:", command),
+        events.RunFinished("failed"),
+    ]
+    drawn(tmp_path, record)
+    for name in ("report.html", "report.json", "report.md", "layers.csv", "trace.json"):
+        text = (tmp_path / name).read_text(encoding="utf-8")
+        assert "hunter2" not in text and "ssh://me:***@board" in text, name

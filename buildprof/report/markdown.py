@@ -1,0 +1,114 @@
+"""report.md: a summary to paste into an issue, or to append to a CI job's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from buildprof.records.run import Run
+from buildprof.records.settings import Settings, describe
+from buildprof.records.units import counted, figure, format_bytes, format_seconds
+
+from .phrases import (
+    CHECK_WORDS,
+    basis_of,
+    change_of,
+    describe_error,
+    format_latency,
+    printable,
+    shortened,
+    status_of,
+    time_of,
+)
+from .summary import Summary, by_importance
+
+_MOST_ROWS = 8
+_MOST_TRIALS = 20
+_LONGEST_NAME = 100
+# An underscore inside a word is no emphasis, and names are full of those.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def render_markdown(run: Run, summary: Summary) -> str:
+    return "\n\n".join(filter(None, (*_answers(run, summary), *_tables(run), _footer(run)))) + "\n"
+
+
+def _answers(run: Run, summary: Summary) -> Iterator[str]:
+    yield f"### {_text(summary.headline)}"
+    answers = {summary.question: summary.cause, "What was done": summary.cure, "Cost": summary.cost}
+    lines = [f"- **{question}:** {_text(answer)}" for question, answer in answers.items() if answer]
+    if nodes := run.bottleneck.nodes:
+        more = f" and {len(nodes) - _MOST_ROWS:,} more" if len(nodes) > _MOST_ROWS else ""
+        lines.insert(1, f"- **Nodes:** {', '.join(map(_code, nodes[:_MOST_ROWS]))}{more}")
+    if summary.check:
+        lines.append(f"- **Check:** {_text(summary.check)}")
+    lines += [f"- **{it.severity.capitalize()}:** {_text(it.message)}" for it in by_importance(run.findings)]
+    yield "\n".join(lines)
+    for step in summary.steps:
+        fence = _fence(step.command, 3)
+        yield f"{step.purpose}\n\n{fence}\n{printable(step.command)}\n{fence}"
+
+
+def _tables(run: Run) -> Iterator[str]:
+    ops = ((_text(it.op_type), f"{it.count:,}", figure(it.seconds, it.basis)) for it in run.bottleneck.ops[:_MOST_ROWS])
+    yield _table(("Op type", "Count", "Build time"), ops)
+    explained = run.trials.get(run.bottleneck.trial or min(run.trials, default=0))
+    layers = explained.result.timeline.layers[:_MOST_ROWS] if explained else ()
+    yield _table(
+        ("Layer", "Build time"),
+        ((_code(it.name).replace("|", "\\|"), figure(it.seconds, basis_of(it))) for it in layers if it.seconds),
+    )
+    builds = [it for _, it in sorted(run.trials.items()) if it.start.role != "probe"]
+    yield _table(
+        ("Trial", "Changes", "Result", "Time"),
+        (
+            (_text(it.start.label), _text(change_of(run, it)), status_of(run, it.result), time_of(it.result))
+            for it in builds[:_MOST_TRIALS]
+        ),
+    )
+    if others := len(run.trials) - len(builds[:_MOST_TRIALS]):
+        yield f"report.html has {counted(others, 'more trial')}."
+    yield _table(
+        ("Engine", "Build time", "Latency", "GPU memory", "Outputs"),
+        (
+            (
+                _text(it.label),
+                format_seconds(it.build_seconds) if it.build_seconds else "",
+                format_latency(it.latency_ms) if it.latency_ms else "",
+                format_bytes(it.gpu_memory_bytes) if it.gpu_memory_bytes else "",
+                ", ".join(filter(None, (CHECK_WORDS[it.status], describe_error(it)))),
+            )
+            for it in run.checks
+            if it.status != "not_run"
+        ),
+    )
+
+
+def _footer(run: Run) -> str:
+    start = run.start
+    model = start.model.name + (f" ({counted(start.model.nodes, 'node')})" if start.model.nodes else "")
+    parts = (model, str(start.builder), describe(start.settings.changes_from(Settings())))
+    return f"buildprof {_text('; '.join(filter(None, (start.buildprof, *parts))))}"
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    body = list(rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *body)) if body else ""
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", _one_line(text))
+
+
+def _code(name: str) -> str:
+    name = shortened(_one_line(name), _LONGEST_NAME)
+    fence, pad = _fence(name, 1), " " * ("`" in name)
+    return f"{fence}{pad}{name}{pad}{fence}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -1,0 +1,97 @@
+"""Words for parts of a record, shared by every kind of report."""
+
+from __future__ import annotations
+
+import re
+
+from buildprof.records.checks import EngineCheck
+from buildprof.records.findings import Basis
+from buildprof.records.run import Run, TrialRecord
+from buildprof.records.settings import describe
+from buildprof.records.timeline import CacheUse, LayerTime, Phase
+from buildprof.records.trials import TrialResult
+from buildprof.records.units import counted, figure, format_bytes
+
+STATUS_WORDS = {
+    "built": "built",
+    "timeout": "timed out",
+    "out_of_memory": "out of memory",
+    "failed": "failed",
+    "crashed": "crashed",
+    "stopped": "stopped",
+}
+CHECK_WORDS = {
+    "matches": "match",
+    "differs": "differ",
+    "failed": "failed to run",
+    "not_compared": "not compared",
+    "not_run": "not run",
+}
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL_CODES.sub(" ", text)
+
+
+def shortened(text: str, most: int) -> str:
+    """Both ends of a name tell more than its middle."""
+    return text if len(text) <= most else f"{text[: (most - 1) // 2]}\u2026{text[-(most // 2) :]}"
+
+
+def basis_of(timed: TrialResult | LayerTime | Phase) -> Basis:
+    cut_short = timed.cut_short if isinstance(timed, TrialResult) else not timed.finished
+    return "lower_bound" if cut_short else "measured"
+
+
+def status_of(run: Run, result: TrialResult) -> str:
+    return "unfinished" if run.start.command == "log" and result.status == "stopped" else STATUS_WORDS[result.status]
+
+
+def time_of(result: TrialResult) -> str:
+    """Empty where there is none, as in a log with no timestamps."""
+    return figure(result.seconds, basis_of(result)) if result.seconds else ""
+
+
+def settings_change_of(run: Run, trial: TrialRecord) -> str:
+    return describe(trial.start.settings.changes_from(run.start.settings))
+
+
+def change_of(run: Run, trial: TrialRecord) -> str:
+    """How a trial differs from the build that the user asked for."""
+    nodes = trial.start.nodes
+    resized = counted(nodes, "node") if nodes and nodes != run.start.model.nodes else ""
+    if resized and resized in trial.start.label:
+        resized = ""
+    return ", ".join(filter(None, (settings_change_of(run, trial), resized)))
+
+
+def format_latency(milliseconds: float) -> str:
+    return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:.3g} ms"
+
+
+def describe_error(check: EngineCheck) -> str:
+    if check.error is None:
+        return ""
+    return f"error {check.error:.2g}" + (f", tolerance {check.tolerance:.2g}" if check.tolerance else "")
+
+
+def describe_check(check: EngineCheck) -> str:
+    note = check.note and f" {check.note}"
+    if check.status == "not_run":
+        return check.note if check.note.startswith("Not run") else f"Not run.{note}"
+    if check.status == "failed":
+        return f"It failed to run.{note}"
+    memory = f", with {format_bytes(check.gpu_memory_bytes)} of GPU memory" if check.gpu_memory_bytes else ""
+    speed = f"It runs in {format_latency(check.latency_ms)}{memory}. " if check.latency_ms else ""
+    if check.status == "matches":
+        error = f" ({describe_error(check)})" if check.error is not None else ""
+        return f"{speed}Its outputs match the model's{error}.{note}"
+    unexplained = "Its outputs differ from the model's." if check.wrong else "Its outputs were not compared."
+    return speed + (check.note or unexplained)
+
+
+def describe_cache(cache: CacheUse) -> str:
+    counts = {"entries loaded": cache.loaded, "hits": cache.hits, "entries added": cache.added}
+    parts = [f"{count:,} {words}" for words, count in counts.items() if count is not None]
+    return ", ".join(["rejected by the builder"] * cache.rejected + parts)

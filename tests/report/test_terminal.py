@@ -1,0 +1,66 @@
+import io
+from pathlib import Path
+
+from rich.console import Console
+
+from buildprof.builder.gate import Running
+from buildprof.records import events
+from buildprof.records.findings import Finding
+from buildprof.records.settings import Settings
+from buildprof.records.timeline import Forecast
+from buildprof.records.trials import Subject, Trial
+from buildprof.report.terminal import Progress
+from buildprof.timeline.tracker import Tracker
+from tests.report.records import started, trial
+from tests.support import eventually
+
+
+class Forecasting(Tracker):
+    def forecast(self, now):
+        return Forecast(300, 200, 0.1, {})
+
+
+def running(label, *, begun=True):
+    it = Running(Trial(label, Subject(Path("m.onnx"), "", (), 1), Settings(), 60), None)
+    if begun:
+        it.tracker, it.seconds = Forecasting(), 12
+        it.tracker.feed(0, "P", "start Building engine")
+        it.tracker.feed(1, "V", "--------------- Timing Runner: [red]conv (CaskConvolution)")
+    return it
+
+
+def progress_on(output, **options):
+    return Progress(Console(file=output, width=100, highlight=False, **options), heartbeat_seconds=0.05)
+
+
+def test_piped_it_beats_in_plain_lines():
+    output = io.StringIO()
+    with progress_on(output, force_terminal=False) as progress:
+        eventually(lambda: "working on the model" in output.getvalue())
+        progress.running = lambda: [running("as given")]
+        eventually(lambda: "as given" in output.getvalue())
+    line = next(line for line in output.getvalue().splitlines() if "as given" in line)
+    assert line.startswith("  as given: 12 s of 60 s, forecast about 5 min, ") and line.endswith(": [red]conv")
+    assert "\x1b" not in output.getvalue()
+
+
+def test_in_a_terminal_it_redraws_the_running_trials(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    output = io.StringIO()
+    with progress_on(output, force_terminal=True) as progress:
+        progress.show(started(deadline=240))
+        progress.running = lambda: [running("as given"), running("queued", begun=False)]
+        eventually(lambda: "deadline 4 min; 1 trial waiting" in output.getvalue())
+    assert all(text in output.getvalue() for text in ("12 s of 60 s, forecast about 5 min", "[red]conv"))
+
+
+def test_events_print_with_no_control_code_and_no_secret():
+    output = io.StringIO()
+    progress = progress_on(output, force_terminal=False)
+    stopped = trial(1, "as given", "stopped", 9, error="It would take 5 min.")
+    for event in (*stopped, events.Found(Finding("code", "\x1b[2J[bold] --token=abc"))):
+        progress.show(event)
+    assert output.getvalue().splitlines() == [
+        "  as given: stopped, over 9 s. It would take 5 min.",
+        "Warning:  [2J[bold] --token=***",
+    ]
