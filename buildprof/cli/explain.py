@@ -1,2 +1,42 @@
-def explain() -> None:
-    raise NotImplementedError
+from __future__ import annotations
+
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from . import options
+
+
+def explain(
+    commands: Annotated[list[str], Argument(metavar="TEXT|@FILE", show_default=False)],
+    tensorrt: Annotated[
+        str | None,
+        Option(metavar="VERSION", help="Whose rules to read it by. [default: what the command shows, or 10.16]"),
+    ] = None,
+    model: Annotated[Path | None, Option(metavar="FILE", help="The model, if not where the command says.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say what a trtexec, Polygraphy or DriveWorks command really asks for, or how two differ. Nothing is run.
+
+    \b
+      buildprof explain "trtexec --onnx=model.onnx --fp16 --memPoolSize=workspace:2048MiB"
+      buildprof explain @build.bat --tensorrt 8.6
+      buildprof explain @slow.sh "polygraphy convert model.onnx --fp16 -o model.engine"
+    """
+    from buildprof.workflows.explaining import as_json as to_json
+    from buildprof.workflows.explaining import open_commands
+
+    if re.fullmatch(r"(?i)(.*[/\\])?(trtexec|polygraphy|tensorrt_rtx|tensorrt_optimization)(\.exe)?", commands[0]):
+        commands = [shlex.join(commands)]  # not in quotes, so the shell has split it already
+    read = [it.command for it in open_commands(commands, tensorrt, model)]
+    if as_json:
+        options.print_json(to_json(read))
+        return
+    from rich.console import Console
+
+    from buildprof.report.commands import print_commands
+
+    print_commands(Console(highlight=False), read)

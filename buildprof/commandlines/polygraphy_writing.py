@@ -10,18 +10,13 @@ from buildprof.records.settings import Rules, split_format
 from buildprof.records.shapes import POINTS, Profile
 
 from . import polygraphy_flags as flags
-from .versions import Version, known_tactic_sources
+from .versions import Version, default_previews, known_tactic_sources
 
 _FLAG_OF = {
     **{name: flag for table in (flags.SWITCHES, flags.NUMBERS) for flag, name in table.items()},
     **{name: flag for flag, (name, _) in flags.CHOICES.items()},
     "calibration_cache": "--calibration-cache",
 }
-_ON_BY_DEFAULT_IN_8 = ("FASTER_DYNAMIC_SHAPES_0805", "DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805")
-
-
-def default_previews(version: Version) -> tuple[str, ...]:
-    return _ON_BY_DEFAULT_IN_8 if version < (10, 0) else ()
 
 
 def write_polygraphy(

@@ -58,9 +58,14 @@ def default_tactic_sources(version: Version) -> tuple[str, ...]:
     return TACTIC_SOURCES if version < (10, 0) else TACTIC_SOURCES[3:]
 
 
+def default_previews(version: Version) -> tuple[str, ...]:
+    return ("FASTER_DYNAMIC_SHAPES_0805", "DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805") if version < (10, 0) else ()
+
+
 def effective(settings: Settings, version: Version) -> Settings:
     """The settings with the builder's defaults spelled out and sets in order, so that equal builds compare equal."""
     sources = default_tactic_sources(version) if settings.tactic_sources is None else settings.tactic_sources
+    previews = sorted(dict(settings.preview_features).items())
     return replace(
         settings,
         **{name: value for name, value in _DEFAULTS.items() if getattr(settings, name) is None},
@@ -68,5 +73,5 @@ def effective(settings: Settings, version: Version) -> Settings:
         strongly_typed=settings.strongly_typed or version >= ELEVEN,
         builder_flags=tuple(sorted(set(settings.builder_flags))),
         memory_pools=tuple(sorted(dict(settings.memory_pools).items())),
-        preview_features=tuple(sorted(dict(settings.preview_features).items())),
+        preview_features=tuple((name, on) for name, on in previews if on != (name in default_previews(version))),
     )

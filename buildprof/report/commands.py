@@ -1,0 +1,88 @@
+"""Commands, and their differences, as terminal text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+
+from buildprof.commandlines.command import Command
+from buildprof.commandlines.differences import Difference, differences
+from buildprof.commandlines.versions import dotted
+from buildprof.records.settings import Settings, describe
+from buildprof.records.shapes import Profile
+
+from .terminal import finding_line, plain
+
+_NAMES = {"polygraphy": "Polygraphy", "driveworks": "DriveWorks tensorRT_optimization"}
+_BASES = {"stated": "", "flags": ", going by its flags", "assumed": " (for another, give --tensorrt)"}
+_SEVERITIES = ("error", "warning", "note")
+
+
+def print_commands(console: Console, commands: Sequence[Command]) -> None:
+    for command, title in zip(commands, ("First: ", "\nSecond: ") if len(commands) == 2 else ("",), strict=True):
+        _print_command(console, command, title)
+    if len(commands) == 2:
+        _print_differences(console, differences(*commands))
+
+
+def _print_command(console: Console, command: Command, title: str) -> None:
+    rules = f", read for TensorRT {dotted(command.version)}{_BASES[command.version_basis]}"
+    rules = "" if command.rtx or command.tool == "driveworks" else rules
+    console.print(plain(f"{title}{_NAMES.get(command.tool, command.tool)}{rules}", "bold"))
+    facts = {
+        "Model": command.onnx or "none",
+        "Engine": command.engine or "not saved",
+        "Settings": describe(command.settings.changes_from(Settings())) or "the builder's defaults",
+        "Shapes": _shapes(command.profiles),
+    }
+    _print_rows(console, (), facts.items())
+    console.print()
+    notes = ((it.flag, it.effect, it.note if it.effect != "unsupported" else "see below") for it in command.flags)
+    _print_rows(console, ("Flag", "Effect", "Meaning"), notes)
+    if command.findings:
+        console.print()
+    for finding in sorted(command.findings, key=lambda it: _SEVERITIES.index(it.severity)):
+        console.print(finding_line(finding))
+
+
+def _print_differences(console: Console, found: Sequence[Difference]) -> None:
+    console.print(plain("\nDifferences" if found else "\nThe commands ask for the same build.", "bold"))
+    if found:
+        rows = [
+            (it.setting.replace("_", " "), _value(it.setting, it.first), _value(it.setting, it.second), it.why)
+            for it in found
+        ]
+        _print_rows(console, ("Setting", "First", "Second", "Why it can matter"), rows)
+        console.print(plain("\nTo test them one at a time: buildprof diagnose --command SLOW --command FAST"))
+    console.print(
+        plain("trtexec loads the TensorRT beside it, and Polygraphy the Python package: compare their versions.")
+    )
+
+
+def _print_rows(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    cells = [[plain(cell) for cell in row] for row in rows]
+    table = Table(box=None, show_header=bool(header), pad_edge=False)
+    for index in range(len(cells[0]) if cells else 0):
+        longest_word = max(len(word) for row in cells for word in (*row[index].plain.split(), ""))
+        table.add_column(header[index] if header else "", overflow="fold", min_width=min(longest_word, 24))
+    for row in cells:
+        table.add_row(*row)
+    console.print(Padding(table, (0, 0, 0, 2), expand=False))
+
+
+def _shapes(profiles: Sequence[Profile]) -> str:
+    return "\n".join(", ".join(f"{name} {shape}" for name, shape in it.items()) for it in profiles) or "none given"
+
+
+def _value(setting: str, value: Any) -> str:
+    if setting == "shapes":
+        return _shapes(value)
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value is None or value == ():
+        return "the device's memory" if setting == "workspace_bytes" else "none" if value == () else "not set"
+    return describe({setting: value}).removeprefix("workspace ").removeprefix(setting.replace("_", " ")).strip()

@@ -1,0 +1,72 @@
+"""Damaged commands end in an answer or an InputError. BUILDPROF_FUZZ_CASES=200000 runs more of them."""
+
+import contextlib
+import json
+import os
+import random
+
+import pytest
+
+from buildprof import InputError
+from buildprof.commandlines import polygraphy_flags, trtexec_flags
+from buildprof.commandlines.reading import read_command
+from buildprof.workflows.explaining import explain
+from tests.support import parse
+
+CASES = int(os.environ.get("BUILDPROF_FUZZ_CASES", "300"))
+SEEDS = [
+    "trtexec --onnx=m.onnx ^\n--fp16 --minShapes=x:1x3 --maxShapes='x':4x3 --memPoolSize=workspace:2G,dlaSRAM:1 "
+    "--tacticSources=+CUBLAS,-CUDNN --precisionConstraints=obey --layerPrecisions=*:fp16 --inputIOFormats=fp16:chw",
+    'M=m.onnx\n/TensorRT-10.3/trtexec --onnx="$M" \\\n --profile=0 --optShapes=x:2x3 '
+    "--useDLACore=0 --preview=+profileSharing0806",
+    "PS C:\\> polygraphy convert m.onnx `\n -o e.plan --trt-min-shapes x:[1,3] --pool-limit workspace:1e9 "
+    "--tensor-dtypes x:float16 --tensor-formats y:[linear] --layer-precisions a:int8 --precision-constraints obey",
+    "tensorRT_optimization --modelType=onnx --onnxFile=m.onnx --batchSize=2 --useDLA --precisionConfig=c.json",
+]
+PIECES = [
+    *"\"'`^\\$%{}()[]#;&|<>=,:*+-x0 \n\t\x00\u2013\u201c\u201d\u00b2\udc80~@",
+    *("9" * 30, "9" * 5000, "1e99", "-1", "$(", "${", "%~", "trtexec ", "polygraphy run ", "re:(", "TensorRT-1.2/"),
+    *(f" {flag}=" for table in (trtexec_flags.NUMBERS, trtexec_flags.RULES, trtexec_flags.FORMATS) for flag in table),
+    *(f" {flag} " for flag in list(polygraphy_flags.ARITY)[:60]),
+]
+CONFIG = json.dumps({"r.*": {"precision": "int8", "output_types": {"y": "fp16"}}, "tensor_scales": {"x": 2.5}})
+
+
+def damaged(rng, text):
+    for _ in range(rng.randint(1, 4)):
+        at, other = rng.randrange(len(text) + 1), rng.randrange(len(text) + 1)
+        insertion = rng.choice([rng.choice(PIECES), rng.choice(PIECES), "", text[other : other + 12]])
+        text = text[:at] + insertion + text[at + rng.choice([0, 0, 1, 3, 9]) :]
+    return text
+
+
+@pytest.mark.timeout(60 + CASES // 100)
+def test_damaged_commands(saved, tmp_path, monkeypatch):
+    saved(parse("g (float[n, 3] x) => (float[n, 3] y) { y = Relu(x) }"), "m.onnx")
+    monkeypatch.chdir(tmp_path)
+    answered = 0
+    for seed in range(CASES):
+        rng = random.Random(seed)
+        texts = [damaged(rng, rng.choice(SEEDS)), *rng.sample(SEEDS, rng.choice([0, 0, 0, 1]))]
+        config = damaged(rng, CONFIG) if rng.random() < 0.5 else CONFIG
+        (tmp_path / "c.json").write_text(config, "utf-8", "replace")
+        try:
+            answered += bool(json.dumps(explain(*texts), allow_nan=False))
+        except InputError as error:
+            assert str(error)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {texts!r} with {config!r}") from error
+    assert CASES // 20 < answered < CASES
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(
+    "piece", [*" \\^`'\"\n$%&1", "$(", "${", "a=", " --fp16", "\nA=$A$A$A", "&&&& ", " trtexec -v;"]
+)
+def test_long_repeats_do_not_hang(piece):
+    for text in (
+        f"A=1{piece * 6000}\ntrtexec --onnx=$A",
+        f"trtexec --onnx=m --memPoolSize=workspace:{piece * 6000}!",
+    ):
+        with contextlib.suppress(InputError):
+            assert read_command(text).tool == "trtexec"
