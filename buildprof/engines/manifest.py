@@ -1,0 +1,108 @@
+"""Describing the delivered engines, so that they can be deployed without buildprof."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from onnx import TensorProto, ValueInfoProto, helper
+
+from buildprof.graph.model import Model, dims_of
+from buildprof.graph.variant import Piece
+from buildprof.records.bindings import Binding
+from buildprof.records.events import DeliveredPiece, Delivery
+from buildprof.records.findings import Finding
+from buildprof.records.folder import RunFolder
+from buildprof.records.manifest import (
+    Manifest,
+    ManifestBuilder,
+    ManifestInput,
+    ManifestOutput,
+    ManifestPiece,
+    write_manifest,
+)
+from buildprof.records.shapes import ShapeRange
+from buildprof.records.trials import BuilderInfo
+
+from .triton import Unservable, write_repository
+
+MANIFEST, TRITON = "manifest.json", "triton"
+_FIRST_WITH_INT64 = 9
+
+
+def write_deployment(
+    root: Path,
+    model: Model,
+    builder: BuilderInfo,
+    delivery: Delivery,
+    pieces: Sequence[Piece],
+    bindings: Sequence[Sequence[Binding]],
+) -> list[Finding]:
+    """Write manifest.json, and for a chain a Triton model repository, once the engines are in `root`.
+
+    `bindings` holds what the builder reported for each piece. Where that is nothing, the piece's ONNX is used.
+    """
+    described: list[ManifestPiece] = []
+    for placed, piece, reported in zip(delivery.pieces, pieces, bindings, strict=True):
+        described.append(_describe(placed, piece, reported, builder, described))
+    taken = {it.name: it for piece in described for it in piece.inputs if it.source is None}
+    given = {it.name: it for piece in described for it in piece.outputs}
+    plugins = tuple(Path(plugin).name for plugin in delivery.settings.plugins)
+    manifest = Manifest(
+        model=model.source.name,
+        builder=ManifestBuilder(builder.kind, builder.version, builder.gpu, builder.targets, plugins),
+        inputs=tuple(taken[value.name] for value in model.inputs if value.name in taken),
+        outputs=tuple(given[value.name] for value in model.proto.graph.output if value.name in given),
+        pieces=tuple(described),
+    )
+    write_manifest(manifest, root / MANIFEST)
+    RunFolder(root).remove(TRITON)  # that of the run that this one resumes
+    try:
+        if len(described) > 1:
+            write_repository(manifest, root, root / TRITON)
+    except Unservable as reason:
+        message = f"No Triton repository was written, because {reason}. {MANIFEST} describes the chain for other hosts."
+        return [Finding("triton_skipped", message, "note")]
+    return []
+
+
+def _describe(
+    placed: DeliveredPiece,
+    piece: Piece,
+    bindings: Sequence[Binding],
+    builder: BuilderInfo,
+    earlier: Sequence[ManifestPiece],
+) -> ManifestPiece:
+    graph, reported = piece.model.proto.graph, {binding.name: binding for binding in bindings}
+    sources = {output.name: other.name for other in earlier for output in other.outputs}
+    inputs, outputs = (
+        [_completed(reported.get(it.name), it, builder) for it in side if it.name in reported or not reported]
+        for side in (graph.input, graph.output)
+    )
+
+    def as_input(tensor: ManifestOutput) -> ManifestInput:
+        known = reported[tensor.name].ranges if reported else ()
+        ranges = known or tuple(profile[tensor.name] for profile in piece.subject.profiles)
+        plain = tuple(ShapeRange(*it.points) for it in ranges)
+        return ManifestInput(tensor.name, tensor.dtype, tensor.shape, ranges[0].values, plain, sources.get(tensor.name))
+
+    return ManifestPiece(
+        PurePosixPath(placed.engine).stem,
+        placed.engine,
+        placed.onnx,
+        "builder" if reported else "onnx",
+        tuple(map(as_input, inputs)),
+        tuple(outputs),
+    )
+
+
+def _completed(binding: Binding | None, value: ValueInfoProto, builder: BuilderInfo) -> ManifestOutput:
+    """What the builder reported, or else what its parser makes of the ONNX."""
+    narrowed = {"float64": "float32"}
+    if builder.kind == "tensorrt" and int(builder.version.split(".")[0]) < _FIRST_WITH_INT64:
+        narrowed["int64"] = "int32"
+    declared = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type or TensorProto.FLOAT).name
+    dtype = (binding and binding.dtype) or narrowed.get(declared, declared)
+    dims = binding.shape if binding and binding.shape is not None else dims_of(value)
+    shape = None if dims is None else tuple(dim if isinstance(dim, int) else -1 for dim in dims)
+    return ManifestOutput(value.name, dtype, shape)
