@@ -5,117 +5,116 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from buildprof.records.bindings import Binding
 from buildprof.records.errors import InputError
-from buildprof.records.files import read_text
 from buildprof.records.findings import Finding
+from buildprof.records.logs import Stated
 from buildprof.records.shapes import Profile, ShapeRange
+from buildprof.timeline.saved.prefixes import split_line
+from buildprof.timeline.saved.reader import LogReader
+from buildprof.timeline.saved.source import Lines, cleaned
 
 from .layer_info import EngineLayer, dtype_in
 
-_LINES = re.compile(
-    r"TensorRT version: (?P<version>\d+(?:\.\d+)+)"
-    r"|Adding network input: (?P<input>.+) with dtype: (?P<dtype>\w+), dimensions: \((?P<declared>[-\d, ]*)\)"
-    r"|Marking .+ as output: (?P<output>.+\n)"
-    r"|Detected (?P<inputs>\d+) inputs and (?P<outputs>\d+) output network tensors"
-    r"|(?P<table>Engine Layer Information:)"
-    r"|Layer\((?P<kind>\w+)\): (?P<layer>.*?), Tactic: [^,\n]*, .*?-> (?P<results>.*)"
-    r"|Total Weights Memory: (?P<weights>\d+)(?: bytes|\s*\n)"
-    r"|Created engine with size: (?P<plan>\d+(?:\.\d+)?) MiB"
-    r"|Loaded engine size: (?P<loaded>\d+) Mi?B"
-    r"|(?P<mode>Created (?:in|out)put|Input|Output) binding for (?P<name>.+?) "
-    r"(?:with dimensions (?P<dims>[-\dx]*)(?: and type (?P<type>\w+))?(?=\s)|is dynamic)"
-)
+_TABLE = "Engine Layer Information:"
+_LAYER = re.compile(r"Layer\((\w+)\): (.*?)(?:, Tactic: [^,]*, .*?-> ?(.*)|$)")
 _RESULT_TYPE = re.compile(r"[\[(](\w+)[\[(][-\d,:]*[\])]")  # [Float(1,3)] before 8.5, then (Float[1,3])
+_BOUND = re.compile(
+    r"(?:Created )?(in|out)put binding for (.+?) (?:with dimensions ?([-\dx]*)(?: and type (\w+))?|is dynamic)", re.I
+)
 
 
 @dataclass
 class LoggedEngine:
-    version: str | None = None
-    layers: tuple[EngineLayer, ...] = ()
-    bindings: tuple[Binding, ...] | None = None
-    run_at: Profile = field(default_factory=dict)
-    plan_bytes: int | None = None
-    weight_bytes: int | None = None
+    stated: Stated
+    layers: list[EngineLayer] = field(default_factory=list)
+    bound: dict[str, Binding] = field(default_factory=dict)  # by trtexec, to run the engine
     findings: list[Finding] = field(default_factory=list)
 
-
-@dataclass
-class _Build:
-    declared: dict[str, Binding] = field(default_factory=dict)  # by the parser
-    bound: dict[str, Binding] = field(default_factory=dict)  # by trtexec, to run the engine
-    counts: tuple[int, int] | None = None  # of inputs and outputs, once the builder has got that far
-    layers: list[EngineLayer] = field(default_factory=list)
-    plan_bytes: int | None = None
-    weight_bytes: int | None = None
-
-    def read(self, line: re.Match[str]) -> None:
-        if line["input"]:
-            self.declared[line["input"]] = Binding(line["input"], "input", line["dtype"], _dims(line["declared"]))
-        elif name := (line["output"] or "").strip():
-            self.declared.setdefault(name, Binding(name, "output"))
-        elif line["inputs"]:
-            self.counts = int(line["inputs"]), int(line["outputs"])
-        elif line["table"]:
+    def read(self, message: str) -> None:
+        if message.startswith(_TABLE):
             self.layers = []
-        elif line["kind"]:
-            result = _RESULT_TYPE.search(line["results"])
-            self.layers.append(EngineLayer(line["layer"], line["kind"], precision=result and dtype_in(result[1])))
-        elif line["weights"]:
-            self.weight_bytes = int(line["weights"])
-        elif size := line["plan"] or line["loaded"]:
-            self.plan_bytes = self.plan_bytes or int(float(size) * 2**20) or None
-        elif line["mode"]:
-            mode: Literal["input", "output"] = "input" if "nput" in line["mode"] else "output"
-            shape = None if line["dims"] is None else _dims(line["dims"])
-            self.bound[line["name"]] = Binding(line["name"], mode, dtype_in(line["type"]), shape)
+        elif layer := _LAYER.match(message):
+            result = _RESULT_TYPE.search(layer[3] or "")
+            self.layers.append(EngineLayer(layer[2], layer[1], precision=dtype_in(result[1]) if result else None))
+        elif bound := _BOUND.match(message):
+            side, name, dims, dtype = bound.groups()
+            shape = None if dims is None else tuple(max(-1, int(dim)) for dim in re.findall(r"-?\d{1,18}", dims))
+            self.bound[name] = Binding(name, "input" if side.lower() == "in" else "output", dtype_in(dtype), shape)
 
+    @property
+    def built(self) -> bool:
+        return bool(self.stated.counts or self.bound or self.layers)
+
+    @property
     def bindings(self) -> tuple[Binding, ...] | None:
         """Only a whole list, since a binding that the log merely leaves out would be reported as missing."""
-        bound = {
-            name: Binding(name, it.mode, it.dtype, self.declared.get(name, it).shape or it.shape)
-            for name, it in self.bound.items()
+        parsed = {
+            name: Binding(name, it.direction, dtype_in(it.type), tuple(it.shape) if it.shape else None)
+            for name, it in self.stated.bindings.items()
         }
-        for found in (bound, self.declared):
-            modes = [it.mode for it in found.values()]
-            if "output" in modes and self.counts in (None, (modes.count("input"), modes.count("output"))):
-                return tuple(found.values())
+        # The parser shows which dimensions are dynamic, and trtexec only the size at which it ran them.
+        bound = [
+            Binding(name, it.mode, it.dtype, parsed.get(name, it).shape if it.mode == "input" else it.shape)
+            for name, it in self.bound.items()
+        ]
+        for found in (bound, list(parsed.values())):
+            modes = [it.mode for it in found]
+            if "output" in modes and self.stated.counts in (None, (modes.count("input"), modes.count("output"))):
+                return tuple(found)
         return None
+
+    @property
+    def run_at(self) -> Profile:
+        shapes = {it.name: tuple(map(int, it.shape)) for it in self.bound.values() if it.shape}
+        return {name: ShapeRange(dims, dims, dims) for name, dims in shapes.items()}
 
 
 def read_build_log(path: Path) -> LoggedEngine:
-    """Of the last engine that the log saw finished, or else of the last build."""
-    builds, version = [_Build()], None
-    for line in _LINES.finditer(read_text(path, "log")):
-        last = builds[-1]
-        parses_again = line["input"] and (last.counts or line["input"] in last.declared)
-        if parses_again or (line["inputs"] and (last.plan_bytes or last.bound)):
-            builds.append(_Build())
-        version = line["version"] or version
-        builds[-1].read(line)
-    build = next((it for it in reversed(builds) if it.counts or it.bound), builds[-1])
-    if build == _Build():
+    """Of the last engine that the log saw built, or else of the last network that it saw parsed."""
+    engines = _engines_in(path)
+    usable = [it for it in engines if it.built] or [it for it in engines if it.bindings]
+    if not usable:
         raise InputError(
             f"{path} says nothing of an engine's layers, weights or bindings. Give the log of a build that "
             "got past parsing, made with trtexec --verbose. `buildprof log` explains one that failed."
         )
-    bindings = build.bindings()
-    findings = []
-    if len(builds) > 1:
-        message = f"The log holds {len(builds)} builds, and this is number {builds.index(build) + 1}."
-        findings.append(Finding("log_several_builds", message, "note"))
-    if not (build.counts or build.bound):
+    engine = usable[-1]
+    if len(usable) > 1:
+        message = f"The log holds {len(usable)} engines, and this is the last."
+        engine.findings.append(Finding("log_several_builds", message, "note"))
+    if not engine.built:
         message = "The log ends before the engine was built, so it shows only the parsed network."
-        findings.append(Finding("log_unfinished", message))
-    elif lacks := [what for what, found in (("layers", build.layers), ("bindings", bindings)) if not found]:
+        engine.findings.append(Finding("log_unfinished", message))
+    elif lacks := [what for what, found in (("layers", engine.layers), ("bindings", engine.bindings)) if not found]:
         message = f"The log does not list the engine's {' or '.join(lacks)}. A whole log of trtexec --verbose does."
-        findings.append(Finding("log_incomplete", message, "note"))
-    shapes = {it.name: tuple(map(int, it.shape)) for it in build.bound.values() if it.shape}
-    run_at = {name: ShapeRange(dims, dims, dims) for name, dims in shapes.items()}
-    return LoggedEngine(version, tuple(build.layers), bindings, run_at, build.plan_bytes, build.weight_bytes, findings)
+        engine.findings.append(Finding("log_incomplete", message, "note"))
+    return engine
 
 
-def _dims(text: str) -> tuple[int, ...]:
-    return tuple(max(-1, int(dim)) for dim in re.findall(r"-?\d{1,18}", text))
+def _engines_in(path: Path) -> list[LoggedEngine]:
+    """One for each build."""
+    reader, engines = LogReader(), dict[int, LoggedEngine]()
+
+    def engine_of(stated: Stated) -> LoggedEngine:
+        return engines.setdefault(id(stated), LoggedEngine(stated))
+
+    try:
+        with path.open("rb") as file:
+            source = Lines(file, str(path))
+            for lines in source:
+                done = 0
+                for index, line in enumerate(lines):
+                    if "Layer(" in line or "put binding for " in line or _TABLE in line:
+                        reader.read(lines[done:index])
+                        engine_of(reader.current.stated).read(split_line(line)[2])
+                        done = index
+                reader.read(lines[done:])
+    except OSError as error:
+        raise InputError(f"Cannot read the log {path}: {error.strerror}. Check the path.") from None
+    # A last line with no end may stop inside a name. Only a binding's line shows that its name is whole.
+    if _BOUND.match(last := split_line(cleaned(source.unfinished))[2]):
+        engine_of(reader.current.stated).read(last)
+    # trtexec --loadEngine is no build, but lists bindings too.
+    return [engine_of(it.stated) for it in reader.builds()] or [engine_of(reader.current.stated)]

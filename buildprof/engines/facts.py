@@ -23,6 +23,7 @@ class EngineFacts:
     """Sources are added from the least reliable to the most, and each replaces what it knows better."""
 
     plan: Plan | None = None
+    builder: str | None = None
     version: str | None = None
     loaded: bool = False
     bindings: tuple[Binding, ...] | None = None
@@ -34,8 +35,9 @@ class EngineFacts:
 
     def add_log(self, path: Path) -> None:
         found = read_build_log(path)
-        self.version, self.layers, self.bindings = found.version, found.layers, found.bindings
-        self.plan_bytes, self.weight_bytes, self.run_at = found.plan_bytes, found.weight_bytes, found.run_at
+        self.version, self.builder = found.stated.version, "rtx" if found.stated.rtx else None
+        self.layers, self.bindings, self.run_at = tuple(found.layers), found.bindings, found.run_at
+        self.plan_bytes, self.weight_bytes = found.stated.sizes.get("engine") or None, found.stated.sizes.get("weights")
         self.findings.extend(found.findings)
 
     def add_layer_info(self, path: Path) -> None:
@@ -47,7 +49,8 @@ class EngineFacts:
             ) from None
 
     def add_plan(self, plan: Plan, python: str | None, plugins: tuple[str, ...]) -> None:
-        self.plan, self.version, self.plan_bytes = plan, plan.version or self.version, plan.length
+        self.plan, self.plan_bytes = plan, plan.length
+        self.builder, self.version = plan.builder, plan.version or self.version
         self.bindings = self.bindings or plan.bindings
         self.findings.extend(_wrapper_findings(plan))
         try:
@@ -73,6 +76,7 @@ class EngineFacts:
         if found.bindings is not None:
             known = {it.name: it for it in self.bindings or ()}
             self.bindings = tuple(it if it.mode else known.get(it.name, it) for it in found.bindings)
+            self.run_at = self.run_at if any(not it.mode for it in found.bindings) else {}
         if found.cut_short:
             message = (
                 f"{source} is cut short or damaged after {counted(len(found.layers), 'layer')}. The later layers "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 import time
 from contextlib import closing
@@ -29,6 +30,10 @@ class Answers(msgspec.Struct, frozen=True):
 
 
 def interrogate(plan: Plan, python: str | None, plugins: tuple[str, ...]) -> Answers:
+    if python and not shutil.which(python):
+        raise InputError(f"Cannot run {python}. Give --builder-python a Python that has TensorRT.")
+    if absent := [path for path in plugins if not Path(path).is_file()]:
+        raise InputError(f"The plugin library {absent[0]} does not exist. Check the path.")
     needs = f"It needs a GPU of the kind that it was built for, and {plan.made_by}"
     remedy = f"{needs} (see --builder-python). Elsewhere, give --layer-info or --log."
     with (
@@ -41,8 +46,6 @@ def interrogate(plan: Plan, python: str | None, plugins: tuple[str, ...]) -> Ans
                 raise NotLoaded(f"CUDA finds no GPU here. {remedy}")
             worker = workers.take().result()
         except (InputError, WorkerFailed) as error:
-            if python and str(error).startswith("Cannot run"):
-                raise
             reason = str(error).removeprefix("No builder can be used: ").partition(". Run `pip")[0].rstrip(".")
             raise NotLoaded(f"{reason}. {remedy}") from None
         path = plan.path.absolute()
@@ -54,6 +57,6 @@ def interrogate(plan: Plan, python: str | None, plugins: tuple[str, ...]) -> Ans
     said = " ".join(reply.error.split())[:600].rstrip(".") or f"it had not finished after {reply.seconds:.0f} s"
     if "plugin" in said.lower():
         remedy = "Name its plugin library with --plugin."
-    elif "host code" in said.lower().replace("hostcode", "host code"):
+    elif "hostcode" in said.lower().replace(" ", ""):
         remedy = "It holds host code, which buildprof does not run. Give the file of trtexec --exportLayerInfo."
     raise NotLoaded(f"{builder} refused it ({said}). {remedy}")

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from buildprof.records.bindings import Binding
 
 _METADATA = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f\s]*(?:\[|$))", re.DOTALL)
@@ -21,7 +23,8 @@ _DTYPES = {
     **{name: name for name in ("uint8", "int8", "int4", "int32", "int64", "bool")},
 }
 _WEIGHT_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "float8e4m3fn": 8, "float4e2m1": 4, "int8": 8, "int4": 4}
-_BARE_NON_NUMBER = re.compile(r'(?<=": )(-?)(inf|nan)(?=\s*[,}])')  # as C++ prints them
+# Outside strings: inf and nan as C++ prints them, and the comma that an edit leaves at the end of a list.
+_FLAWS = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|(-?\b(?:inf|nan)\b)|,(?=\s*[\]}])')
 _MODES: dict[str, Literal["input", "output"]] = {"input": "input", "output": "output"}
 
 
@@ -61,12 +64,12 @@ class LayerList:
 
 def parse_layer_info(text: str) -> LayerList:
     """Raises ValueError, which completes the sentence "It ...", for text that is no layer list."""
-    text = _BARE_NON_NUMBER.sub("null", text)
+    start = re.search(r'\A\s*\[\s*[{"]|\{\s*"', text := text.replace("\xa0", " "))  # after any heading
+    text = _FLAWS.sub(lambda it: it[1] or ("null" if it[2] else ""), text[start.start() if start else 0 :].lstrip())
     decoder = json.JSONDecoder(strict=False)  # 8.6 leaves the separators in Metadata unescaped
-    start = re.search(r'\{\s*"', text) if not text.lstrip().startswith(("[{", '["', "[\n", "[ ")) else None
     cut_short = False
     try:
-        data = decoder.raw_decode(text[start.start() :] if start else text.lstrip())[0]
+        data = decoder.raw_decode(text)[0]
     except RecursionError:
         raise ValueError("is nested too deeply") from None
     except json.JSONDecodeError as error:
@@ -114,8 +117,17 @@ def _dtype(tensor: dict[str, Any]) -> str | None:
 
 
 def _shape(tensor: dict[str, Any]) -> tuple[int, ...] | None:
-    dims = tensor.get("Dimensions")
-    return tuple(max(-1, it) for it in dims) if isinstance(dims, list) and all(type(it) is int for it in dims) else None
+    try:
+        return tuple(max(-1, it) for it in msgspec.convert(tensor.get("Dimensions"), list[int], strict=False))
+    except (msgspec.ValidationError, UnicodeError):
+        return None
+
+
+def _count(value: Any) -> int:
+    try:
+        return msgspec.convert(value.get("Count"), int, strict=False) if isinstance(value, dict) else 0
+    except (msgspec.ValidationError, UnicodeError):
+        return 0
 
 
 def _layer(item: Any, seen: set[str]) -> EngineLayer | None:
@@ -130,7 +142,7 @@ def _layer(item: Any, seen: set[str]) -> EngineLayer | None:
         item["Name"],
         kind if isinstance(kind, str) else None,
         tuple(dict.fromkeys(_METADATA.findall(str(item.get("Metadata", ""))))),
-        tuple(_weights(item, seen)) if kind else None,
+        tuple(sorted(_weights(item, seen))) if kind else None,
         _dtype(outputs[0]) if outputs else None,
     )
 
@@ -139,10 +151,8 @@ def _weights(layer: dict[str, Any], seen: set[str]) -> Iterator[Weights]:
     """Indices and lone numbers are left out, as they are from the model's count."""
     least = 2 if layer.get("LayerType") == "Constant" else 1
     for value in layer.values():
-        if isinstance(value, dict) and type(count := value.get("Count")) is int and count >= least:
-            dtype = dtype_in(value.get("Type"))
-            if dtype in _WEIGHT_BITS:
-                yield Weights(dtype, count)
+        if (count := _count(value)) >= least and (dtype := dtype_in(value.get("Type"))) in _WEIGHT_BITS:
+            yield Weights(dtype, count)
     for constant in _tensors(layer, "Constants"):
         dtype, shape = _dtype(constant), _shape(constant)
         if constant["Name"] not in seen and dtype in _WEIGHT_BITS and shape and min(shape) > 0 and max(shape) > 1:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 from msgspec import Struct
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
-from buildprof.records.shapes import Dims, Profile
+from buildprof.records.shapes import Profile
 
+from .multiply_adds import MULTIPLY_ADDS, Operands, UnknownShape
 from .propagation import Known, Propagator, Scope, known_tensor, known_type, open_scope
-from .walk import subgraphs
+from .walk import all_nodes, subgraphs
 
 _ENDLESS = 2**31 - 1  # exporters write a `while` as a Loop with the largest trip count
 
@@ -26,57 +25,6 @@ class Flops(Struct, frozen=True):
 
     by_node: dict[str, int]
     incomplete: list[str]
-
-
-class _UnknownShape(Exception):
-    pass
-
-
-class _Operands:
-    def __init__(self, node: NodeProto, scope: Scope) -> None:
-        self.node, self._scope = node, scope
-
-    def _dims(self, name: str) -> Dims:
-        if name not in self._scope or (dims := self._scope[name].dims) is None:
-            raise _UnknownShape
-        return dims
-
-    def __getitem__(self, slot: int) -> Dims:
-        return self._dims(self.node.input[slot])
-
-    @property
-    def outputs(self) -> int:
-        return math.prod(self._dims(self.node.output[0]))
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return next((helper.get_attribute_value(it) for it in self.node.attribute if it.name == name), default)
-
-
-def _einsum(op: _Operands) -> int:
-    terms = op.attribute("equation").decode().replace(" ", "").split("->")[0].split(",")
-    sizes: dict[object, int] = {}
-    for slot, term in enumerate(terms):
-        before, _, after = term.partition("...")
-        labels = [*before, *reversed(range(len(op[slot]) - len(before) - len(after))), *after]
-        sizes.update((label, max(size, sizes.get(label, 0))) for label, size in zip(labels, op[slot], strict=True))
-    return math.prod(sizes.values()) if len(terms) > 1 else 0
-
-
-def _attention(op: _Operands) -> int:
-    past = op[4][-2] if len(op.node.input) > 4 and op.node.input[4] else 0
-    return (math.prod(op[0]) + op.outputs) * (op[1][-2] + past)
-
-
-_MULTIPLY_ADDS: dict[str, Callable[[_Operands], int]] = {
-    **dict.fromkeys(("Conv", "ConvInteger", "DeformConv"), lambda op: op.outputs * math.prod(op[1][1:])),
-    **dict.fromkeys(("MatMul", "MatMulInteger", "QLinearMatMul", "MatMulNBits"), lambda op: op.outputs * op[0][-1]),
-    **dict.fromkeys(("RNN", "GRU", "LSTM"), lambda op: math.prod(op[0][:2]) * (math.prod(op[1]) + math.prod(op[2]))),
-    "QLinearConv": lambda op: op.outputs * math.prod(op[3][1:]),
-    "ConvTranspose": lambda op: math.prod(op[0]) * math.prod(op[1][1:]),
-    "Gemm": lambda op: op.outputs * op[0][0 if op.attribute("transA") else 1],
-    "Einsum": _einsum,
-    "Attention": _attention,
-}
 
 
 def count_flops(graph_file: Path, profile: Profile) -> Flops:
@@ -115,18 +63,15 @@ class _Counter:
             if node.op_type in ("Loop", "Scan"):
                 return self._repeated(node, bodies[0], scope)
         if function := self._functions.get((node.domain, node.op_type)):
-            inputs, outputs = (
-                [onnx.ValueInfoProto(name=it) for it in names] for names in (function.input, function.output)
-            )
-            body = helper.make_graph(function.node, "", inputs, outputs)
-            return self._enter(node, body, scope, [scope.get(name) for name in node.input])
+            arguments = [scope.get(name) for name in node.input]
+            return _returned(node, scope, *self._run(_body_of(function, node), ChainMap(), arguments))
         self._propagator.step(node, scope)
         if node.domain not in ("", "ai.onnx") and node.op_type != "MatMulNBits":
             self.gaps += 1
-        elif formula := _MULTIPLY_ADDS.get(node.op_type):
+        elif formula := MULTIPLY_ADDS.get(node.op_type):
             try:
-                return 2 * formula(_Operands(node, scope))
-            except (_UnknownShape, IndexError, ValueError):
+                return 2 * formula(Operands(node, scope))
+            except (UnknownShape, IndexError, ValueError):
                 self.gaps += 1
         return 0
 
@@ -135,16 +80,11 @@ class _Counter:
         inner = open_scope(body, scope, given)
         return sum(self.node(node, inner) for node in body.node), [inner.get(value.name) for value in body.output]
 
-    def _enter(self, node: NodeProto, body: GraphProto, scope: Scope, arguments: Sequence[Known | None]) -> int:
-        flops, results = self._run(body, scope, arguments)
-        scope.update((name, known) for name, known in zip(node.output, results, strict=False) if known)
-        return flops
-
     def _branch(self, node: NodeProto, scope: Scope) -> int:
         """The branch that these shapes select, or else the costlier one."""
         branches = [helper.get_node_attr_value(node, name) for name in ("else_branch", "then_branch")]
         if (condition := _number(scope, node.input[0])) is not None:
-            return self._enter(node, branches[bool(condition)], scope, [])
+            return _returned(node, scope, *self._run(branches[bool(condition)], scope, []))
         (one, ones), (other, others) = (self._run(body, scope, []) for body in branches)
         for name, left, right in zip(node.output, ones, others, strict=False):
             if left and right and left.dims is not None and left.dims == right.dims:
@@ -152,7 +92,7 @@ class _Counter:
         return max(one, other)
 
     def _repeated(self, node: NodeProto, body: GraphProto, scope: Scope) -> int:
-        op = _Operands(node, scope)
+        op = Operands(node, scope)
         starts = [known_type(scope[name].type) if name in scope else None for name in node.input]
         if node.op_type == "Loop":
             trips, states = _number(scope, node.input[0]), starts[2:]
@@ -178,9 +118,30 @@ class _Counter:
         return flops * (1 if trips is None else trips)
 
 
+def _returned(node: NodeProto, scope: Scope, flops: int, results: Sequence[Known | None]) -> int:
+    scope.update((name, known) for name, known in zip(node.output, results, strict=False) if known)
+    return flops
+
+
+def _body_of(function: FunctionProto, call: NodeProto) -> GraphProto:
+    """With the call's attributes in place of the references to them."""
+    inputs, outputs = ([ValueInfoProto(name=name) for name in names] for names in (function.input, function.output))
+    body = helper.make_graph(function.node, function.name, inputs, outputs)
+    given = {it.name: it for it in (*function.attribute_proto, *call.attribute)}
+    for node in all_nodes(body):
+        for attribute in [it for it in node.attribute if it.ref_attr_name]:
+            if value := given.get(attribute.ref_attr_name):
+                name = attribute.name
+                attribute.CopyFrom(value)
+                attribute.name = name
+            else:
+                node.attribute.remove(attribute)
+    return body
+
+
 def _number(scope: Scope, name: str) -> int | None:
     value = scope[name].value if name in scope else None
-    return int(numpy_helper.to_array(value).item()) if value and np.prod(value.dims) == 1 else None
+    return int(numpy_helper.to_array(value).item()) if value and math.prod(value.dims) == 1 else None
 
 
 def _slice(known: Known | None, axis: int) -> tuple[int | None, Known | None]:

@@ -145,7 +145,7 @@ class _Tracer:
                     _set_apart(constant, "shape")
                 elif node.op_type == "Identity" or not self._apart(constant):
                     found[constant] = None
-        if node.op_type == "MatMulNBits":
+        if node.op_type == "MatMulNBits" and len(node.input) > 1:
             _unpack(node, scope.get(node.input[1]) or ())
         return tuple(found)
 

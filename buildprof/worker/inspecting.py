@@ -22,7 +22,7 @@ def inspect_engine(trt: Any, logger: Any, log: StampedLog, request: Message) -> 
     """Load the plan that starts at `offset` in the file `engine`. Host code in a plan is never allowed to run."""
     with open(request["engine"], "rb") as file:
         file.seek(request.get("offset", 0))
-        plan = file.read(request.get("length", -1))
+        plan = file.read()
     with log.writing_to(os.devnull):
         runtime = trt.Runtime(logger)
         engine = runtime.deserialize_cuda_engine(plan)

@@ -165,7 +165,7 @@ def _engine_summary(facts: EngineFacts) -> EngineSummary:
     )
     return EngineSummary(
         path=str(plan.path) if plan else None,
-        builder=plan.builder if plan else None,
+        builder=facts.builder,
         tensorrt_version=facts.version,
         wrapper=plan.wrapper if plan else None,
         plan_offset=plan.offset if plan and not plan.content else None,

@@ -122,7 +122,8 @@ def test_layer_lists_as_they_are_really_saved(written):
     text = json.dumps(convnet_layers())
     clean = inspect(layer_info=written(text))
     rough = text.replace("\\u001e", "\x1e").replace('"Metadata"', '"Alpha": -inf, "Metadata"')
-    assert inspect(layer_info=written(rough, encoding="utf-16")) == clean
+    rough = "Layers of [my engine]\n" + rough.replace("432", '"432"').replace("160", "160.0").replace("]}", ",]}")
+    assert inspect(layer_info=written(rough.replace(" + ", "\xa0+\xa0"), encoding="utf-16")) == clean
     cut = inspect(layer_info=written(text[: text.index('"pool"')]))
     assert (cut["engine"]["parameters"], cut["engine"]["bindings"], codes(cut)) == (448, None, ["layer_info_cut_short"])
 
@@ -145,9 +146,20 @@ def test_a_log(saved, written):
     assert (report["comparison"]["not_stated"], any(report["bindings"].values())) == (496, False)
 
 
+def test_the_last_engine_of_a_log_counts_and_what_trtexec_bound_outranks_the_parser(saved, written):
+    banner = "&&&& RUNNING TensorRT.trtexec [TensorRT v100300] # trtexec --onnx=a.onnx\n"
+    lost = "".join(line for line in LOG.splitlines(keepends=True) if "Input binding" not in line)
+    log = written(banner + LOG + banner + lost.replace("1 inputs", "0 inputs"), "build.log")
+    report = inspect(saved(convnet()), log=log)
+    assert report["bindings"]["missing"] == ["image"]
+    assert {"no_input", "log_several_builds"} < set(codes(report))
+
+
 def test_a_log_that_lists_only_some_bindings_is_not_trusted(written):
     quiet = [line for line in LOG.splitlines(keepends=True) if "scores" not in line]
     assert inspect(log=written("".join(quiet), "build.log"))["engine"]["bindings"] is None
+    unended = inspect(log=written("".join(quiet) + LOG.splitlines()[-1], "build.log"))
+    assert [it["name"] for it in unended["engine"]["bindings"]] == ["image", "scores"]
     with pytest.raises(InputError, match="says nothing of an engine"):
         inspect(log=written("hello", "build.log"))
 

@@ -152,3 +152,22 @@ def test_a_loop_counts_every_trip_or_says_that_it_cannot(flops, trips, expected)
 def test_shapes_that_depend_on_data_leave_a_gap(flops):
     text = "g (float[4] x) => (float[] y) { i = NonZero(x)  f = Cast<to = 1>(i)  [op] y = MatMul(w, f) }"
     assert flops(with_weights(text, w=(3, 1))).incomplete == ["op"]
+
+
+def test_flops_inside_a_function_use_the_calls_attributes(flops):
+    text = """g (float[1,2,8] x) => (float[] y) { [call] y = local.Strided<step = [2]>(x, w) }
+    <domain: "local", opset_import: ["" : 17]>
+    Strided <step> (a, b) => (c) { c = Conv<strides : ints = @step>(a, b) }"""
+    assert flops(with_weights(text, w=(3, 2, 2))).by_node == {"call": 2 * 4 * 12}
+
+
+def test_flops_of_a_scan_and_of_the_costlier_branch(flops):
+    text = """g (float[5,1,4] x, bool c) => (float[] y) {
+        [scan] s = Scan<num_scan_inputs = 1, body = b (float[1,4] row) => (float[1,4] r) { r = MatMul(row, w) }>(x)
+        [choose] t = If(c) <
+            then_branch = one () => (float[] p) { p = Relu(s) },
+            else_branch = two () => (float[] q) { q = MatMul(s, w) }
+        >
+        [last] y = MatMul(t, w)
+    }"""
+    assert flops(with_weights(text, w=(4, 4))).by_node == dict.fromkeys(("scan", "choose", "last"), 5 * 32)
