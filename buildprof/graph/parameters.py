@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -85,7 +85,7 @@ def count_parameters(model: Model) -> Parameters:
     """A weight is followed through casts, transposes and dequantizing to the node that applies it to data."""
     tracer = _Tracer()
     data = {value.name for value in model.inputs} - shape_inputs(model)
-    scope: _Scope = ChainMap(dict.fromkeys(data))
+    scope: _Scope = dict.fromkeys(data)
     scope.update((tensor.name, tracer.declare(tensor.name, tensor)) for tensor in model.weights.values())
     tracer.walk(model.proto.graph, scope, None)
     return Parameters(tracer.constants, {node: list(weights) for node, weights in tracer.read_by.items()})
@@ -97,7 +97,7 @@ def dtype_name(elem_type: int) -> str:
 
 
 # Tensor -> the constants that it is made of; None where it depends on the values of an input.
-_Scope = ChainMap[str, "tuple[Constant, ...] | None"]
+_Scope = MutableMapping[str, tuple[Constant, ...] | None]
 
 
 class _Tracer:
@@ -120,7 +120,7 @@ class _Tracer:
             made_of = self.declare(node.output[0], held) if (held := _held(node)) else self._operands(node, scope)
             bodies = subgraphs(node)
             for body in bodies:
-                self.walk(body, scope.new_child({value.name: None for value in body.input}), owner)
+                self.walk(body, ChainMap({value.name: None for value in body.input}, scope), owner)
             on_data = node.op_type not in SHAPE_READERS and any(scope.get(name, ()) is None for name in node.input)
             works = on_data or bool(bodies) or node.op_type in RANDOM_OPS
             if works or not outputs.isdisjoint(node.output):

@@ -14,8 +14,10 @@ import enum, sys
 from unittest.mock import Mock
 
 __version__ = {version!r}
-gpu = next(module for name, module in sys.modules.items() if name.endswith(".gpu"))  # the worker's
-gpu.visible_gpus = lambda: [gpu.Gpu("GPU", "sm89")]
+driver = Mock(cuInit=lambda flags: 0)
+driver.cuDeviceGetCount = lambda count: setattr(count._obj, "value", 1)
+driver.cuDeviceGetName = lambda name, *_: setattr(name, "value", b"GPU")
+next(module for name, module in sys.modules.items() if name.endswith("worker.gpu")).driver = lambda: driver
 ILogger = object
 TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
 DataType = enum.Enum("DataType", "FLOAT HALF")
