@@ -13,6 +13,7 @@ from typing import Literal
 import msgspec
 
 from buildprof.processes.child import Reply
+from buildprof.records.bindings import Binding
 from buildprof.records.trials import Status, StopEarly, Trial, TrialResult
 from buildprof.records.units import format_bytes
 from buildprof.timeline.stamped import LogFollower
@@ -104,4 +105,5 @@ class Watch:
             tuple(answer.get("rejected_nodes", ())),
             answer.get("parsed", True),
             doomed,
+            bindings=msgspec.convert(answer.get("bindings", ()), tuple[Binding, ...]),
         )

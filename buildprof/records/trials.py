@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .bindings import Binding
 from .settings import Settings
 from .shapes import Profile
 from .timeline import Forecast, Timeline
@@ -70,6 +71,7 @@ class TrialResult(Struct, frozen=True):
     parsed: bool = True
     doomed: bool = False  # stopped because its forecast was clearly past its limit
     cold_seconds: float | None = None  # what an empty timing cache would have made of it, if it had a warm one
+    bindings: tuple[Binding, ...] = ()  # of an engine that may be delivered
 
     @property
     def built(self) -> bool:

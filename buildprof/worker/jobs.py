@@ -127,7 +127,8 @@ class Jobs:
             write_whole(request["engine"], plan)
         if cache:
             cache.save(config)
-        return {"seconds": seconds, "warm_cache": warm}
+        bindings = inspecting.network_bindings(network) if request["engine"] else []
+        return {"seconds": seconds, "warm_cache": warm, "bindings": bindings}
 
     def _cache_at(self, path: str | None) -> TimingCache | None:
         if path and (self._cache is None or self._cache.path != path):

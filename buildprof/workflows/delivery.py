@@ -9,9 +9,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from buildprof.commandlines.writing import equivalent_commands
+from buildprof.engines.bindings import compare_bindings, model_bindings
 from buildprof.graph.dataflow import shape_inputs
 from buildprof.graph.loading import graph_digest
-from buildprof.graph.model import dims_of
+from buildprof.graph.model import Model, dims_of
 from buildprof.graph.variant import Piece
 from buildprof.graph.weights import save_model, saved_digest
 from buildprof.records.events import Delivered, DeliveredPiece, Delivery, Found
@@ -92,6 +93,22 @@ def deliver(session: Session, winner: Candidate, cuts: tuple[str, ...] | None = 
         _commands(session, winner, settings, delivered),
     )
     session.journal.emit(Delivered(delivery))
+    for finding in _binding_findings(job.model, winner):
+        session.journal.emit(Found(finding))
+
+
+def _binding_findings(model: Model, winner: Candidate) -> list[Finding]:
+    """A chain is judged from outside, as one engine. It is bound by name, so its order means nothing."""
+    outputs = {value.name for value in model.proto.graph.output}
+    reported = [binding for result in winner.results for binding in result.bindings]
+    if not all(result.bindings for result in winner.results):  # a resumed run may have built them long ago
+        return []
+    if len(winner.results) > 1:
+        written = {it.name for it in reported if it.mode == "output"}
+        outer = {it.name: it for it in reported if (it.name in outputs if it.mode == "output" else it.name not in written)}
+        order = {it.name: place for place, it in enumerate(model_bindings(model))}
+        reported = sorted(outer.values(), key=lambda it: order.get(it.name, len(order)))
+    return list(compare_bindings(model, reported, winner.variant.profiles).findings)
 
 
 def _commands(

@@ -97,7 +97,7 @@ def test_max_pieces_is_a_limit(variant):
 
 
 def test_pieces_that_come_in_over_budget_are_still_kept(variant):
-    climb = Climb(ScriptedGate(lambda trial, nodes: 11 * len(nodes) / 97), variant, steps=SPLIT)
+    climb = Climb(ScriptedGate(lambda trial, nodes: 11 * len(nodes) / 97), variant, builder=RTX, steps=SPLIT)
     assert not climb.standing.fits and climb.best.seconds == pytest.approx(11)
     assert "no faster" in climb.findings["split_failed"]
 
@@ -105,7 +105,7 @@ def test_pieces_that_come_in_over_budget_are_still_kept(variant):
 def test_a_cut_that_breaks_a_piece_is_moved(variant):
     middle = variant.name_at(variant.planner.divide(0, len(variant.flow), 2)[0])
     gate = ScriptedGate(lambda trial, nodes: "bad binding" if nodes[0].name == middle else 99 if len(nodes) > 70 else 2)
-    best = Climb(gate, variant, steps=SPLIT).best
+    best = Climb(gate, variant, builder=RTX, steps=SPLIT).best
     assert len(best.pieces) == 2 and variant.name_at(best.pieces[1].span.start) != middle
 
 
