@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from onnx import TensorProto, ValueInfoProto, helper
 
+from buildprof.graph.dataflow import shape_inputs
 from buildprof.graph.model import Model, dims_of
 from buildprof.graph.variant import Piece
 from buildprof.records.bindings import Binding
@@ -74,6 +75,7 @@ def _describe(
     earlier: Sequence[ManifestPiece],
 ) -> ManifestPiece:
     graph, reported = piece.model.proto.graph, {binding.name: binding for binding in bindings}
+    as_shapes = shape_inputs(piece.model)
     sources = {output.name: other.name for other in earlier for output in other.outputs}
     inputs, outputs = (
         [_completed(reported.get(it.name), it, builder) for it in side if it.name in reported or not reported]
@@ -83,8 +85,11 @@ def _describe(
     def as_input(tensor: ManifestOutput) -> ManifestInput:
         known = reported[tensor.name].ranges if reported else ()
         ranges = known or tuple(profile[tensor.name] for profile in piece.subject.profiles)
+        is_shape = ranges[0].values and tensor.name in as_shapes
+        if ranges[0].values and not is_shape:  # a shape that this piece reads only as numbers is ordinary data
+            ranges = (ShapeRange(tensor.shape or (), tensor.shape or (), tensor.shape or ()),) * len(ranges)
         plain = tuple(ShapeRange(*it.points) for it in ranges)
-        return ManifestInput(tensor.name, tensor.dtype, tensor.shape, ranges[0].values, plain, sources.get(tensor.name))
+        return ManifestInput(tensor.name, tensor.dtype, tensor.shape, is_shape, plain, sources.get(tensor.name))
 
     return ManifestPiece(
         PurePosixPath(placed.engine).stem,

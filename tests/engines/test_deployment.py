@@ -148,6 +148,22 @@ def test_what_the_builder_reported_wins_over_the_onnx(deploy, configs, tmp_path)
     assert_triton_would_load(configs(tmp_path))  # `size` is no longer read, so it must not be mapped
 
 
+@pytest.mark.parametrize("last", ["y = Reshape(e, size)", "f = Cast<to = 1>(size)\n g = ReduceSum(f)\n y = Div(e, g)"])
+def test_the_manifest_agrees_with_a_real_parser(deploy, last):
+    trt = pytest.importorskip("tensorrt_rtx")
+    manifest, _ = deploy(parse(BRANCHING.replace("y = Reshape(e, size)", last)), [3])
+    piece, logger = manifest["pieces"][1], trt.Logger()
+    builder = trt.Builder(logger)
+    network = builder.create_network(0)
+    parser = trt.OnnxParser(network, logger)
+    assert parser.parse_from_file(piece["onnx"])
+    real = [network.get_input(index) for index in range(network.num_inputs)]
+    assert "size" in by_name(piece["inputs"])
+    assert [(it["name"], it["shape"], it["shape_tensor"]) for it in piece["inputs"]] == [
+        (it.name, list(it.shape), it.is_shape_tensor) for it in real
+    ]
+
+
 def test_a_scalar_is_in_the_manifest_and_no_repository_is_left_that_triton_would_refuse(deploy, tmp_path):
     deploy(parse(BRANCHING), [3])
     proto = parse("g (float[4] x, float gain) => (float[4] y) { a = Relu(x)\n y = Mul(a, gain) }")
