@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import re
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,7 @@ def explain(
     \b
       buildprof explain "trtexec --onnx=model.onnx --fp16 --memPoolSize=workspace:2048MiB"
       buildprof explain @build.bat --tensorrt 8.6
+      buildprof explain -          (reads the command from standard input)
       buildprof explain @slow.sh "polygraphy convert model.onnx --fp16 -o model.engine"
     """
     from buildprof.workflows.explaining import as_json as to_json
@@ -31,6 +33,8 @@ def explain(
 
     if re.fullmatch(r"(?i)(.*[/\\])?(trtexec|polygraphy|tensorrt_rtx|tensorrt_optimization)(\.exe)?", commands[0]):
         commands = [shlex.join(commands)]  # not in quotes, so the shell has split it already
+    if "-" in commands:
+        commands = [sys.stdin.buffer.read().decode(errors="replace") if it == "-" else it for it in commands]
     read = [it.command for it in open_commands(commands, tensorrt, model)]
     if as_json:
         options.print_json(to_json(read))

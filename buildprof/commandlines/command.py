@@ -53,6 +53,7 @@ class Command(Struct, frozen=True, kw_only=True):
     rtx: bool
     targets: tuple[str, ...]
     test_run: CheckRun
+    unexpanded: tuple[str, ...]  # shell variables that stayed in its values
     flags: tuple[FlagUse, ...]
     findings: tuple[Finding, ...]
 
@@ -156,6 +157,7 @@ class Reading:
             rtx=self.rtx,
             targets=self.targets,
             test_run=CheckRun(**self.test_run),
+            unexpanded=self.call.unexpanded,
             flags=tuple(self._flags),
             findings=tuple(dict.fromkeys(self._findings)),
         )

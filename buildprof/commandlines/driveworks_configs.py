@@ -20,6 +20,12 @@ from .paths import locate
 
 T = TypeVar("T")
 _TYPES = {it: it for it in PRECISIONS} | {"float": "fp32", "float32": "fp32", "half": "fp16", "float16": "fp16"}
+_LAYER_TYPES = """
+    ACTIVATION ASSERTION CAST CONCATENATION CONDITION CONDITIONALINPUT CONDITIONALOUTPUT CONSTANT CONVOLUTION CUMULATIVE
+    DECONVOLUTION DEQUANTIZE EINSUM ELEMENTWISE FILL FULLYCONNECTED GATHER GRIDSAMPLE IDENTITY ITERATOR LOOPOUTPUT LRN
+    MATRIXMULTIPLY NMS NONZERO NORMALIZATION ONEHOT PADDING PARAMETRICRELU PLUGIN PLUGINV2 PLUGINV3 POOLING QUANTIZE
+    RAGGEDSOFTMAX RECURRENCE REDUCE RESIZE REVERSESEQUENCE RNNV2 SCALE SCATTER SELECT SHAPE SHUFFLE SLICE SOFTMAX
+    SQUEEZE TOPK TRIPLIMIT UNARY UNSQUEEZE"""
 
 
 class _Layer(Struct, forbid_unknown_fields=True):
@@ -68,7 +74,9 @@ def read_precisions(reading: Reading, path: Path) -> str:
         layer = _convert(entries[key], _Layer, f"'{key}' of {path}", example)
         precisions += [(_selector(key), choose(layer.precision, _TYPES))] if layer.precision else []
         by_tensor += [(f"tensor:{name}", choose(it, _TYPES)) for name, it in layer.output_types.items()]
-    reading.set(layer_precisions=precisions, layer_output_types=precisions + by_tensor, tensor_ranges=[*scales.items()])
+    reading.set(
+        layer_precisions=precisions, layer_output_types=precisions + by_tensor, tensor_ranges=sorted(scales.items())
+    )
     if precisions or by_tensor:
         reading.set(precision_constraints="prefer")
     if scales:
@@ -89,9 +97,15 @@ def enable_layer_precisions(reading: Reading) -> None:
         reading.drop(["tensor_ranges"], "Scales only matter with INT8.")
 
 
+def _layer_type(written: str | int) -> str:
+    """TensorRT's LayerType, by number or by name: kSOFTMAX, SoftMax."""
+    text = str(written).strip()
+    return text if text.isdigit() else choose(re.sub("^k|_", "", text), {it: it for it in _LAYER_TYPES.split()})
+
+
 def read_dla_layers(reading: Reading, path: Path) -> str:
     config = _convert(_load(path), _OnGpu, path, '{"layerTypesOnGPU": ["kSOFTMAX"], "layersOnGPU": [0, 7]}')
-    selectors = [f"type:{it}" for it in config.types if it != ""]
+    selectors = [f"type:{_layer_type(it)}" for it in config.types if it != ""]
     selectors += [f"#{it}" if str(it).isdigit() else str(it) for it in config.layers if it != ""]
     reading.set(layer_devices=[(selector, "gpu") for selector in selectors])
     if any(it.startswith("#") for it in selectors):

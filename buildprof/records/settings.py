@@ -85,6 +85,8 @@ def describe(changes: dict[str, Any]) -> str:
 
 def _describe_one(name: str, value: Any) -> str:
     words = name.replace("_", " ")
+    if value is None:
+        return f"default {words.removesuffix(' bytes')}"
     if isinstance(value, bool):
         return words if value else f"no {words}"
     if name == "workspace_bytes":

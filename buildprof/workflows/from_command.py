@@ -127,10 +127,8 @@ def _ready(opened: Opened) -> Command:
 
 
 def _engine_path(command: Command, folder: Path | None) -> Path | None:
-    unknown = {it.message.split()[0] for it in command.findings if it.code == "variable_unknown"}
-    if not command.engine or any(use.flag in unknown and use.value == command.engine for use in command.flags):
-        return None
-    return locate(command.engine, folder)
+    engine = command.engine
+    return locate(engine, folder) if engine and not any(it in engine for it in command.unexpanded) else None
 
 
 def _swaps(first: Command, second: Command) -> list[Step]:

@@ -57,9 +57,11 @@ def test_a_precision_config(read, encoding):
 def test_dla(read):
     config = json.dumps({"layerTypesOnGPU": ["kSOFTMAX"], "layersOnGPU": [3, "7"]})
     assert read("--useDLA=1 --half2=1 --dlaLayerConfig=c.json", config).settings == Settings(
-        fp16=True, dla_core=0, gpu_fallback=True, layer_devices=(("type:kSOFTMAX", "gpu"), ("#3", "gpu"), ("#7", "gpu"))
+        fp16=True, dla_core=0, gpu_fallback=True, layer_devices=(("type:SOFTMAX", "gpu"), ("#3", "gpu"), ("#7", "gpu"))
     )
     assert read("--useDLA=0 --dlaLayerConfig=c.json", config).settings == Settings()
+    with pytest.raises(InputError, match="Did you mean 'SOFTMAX'"):
+        read("--useDLA --dlaLayerConfig=c.json", '{"layerTypesOnGPU": ["SOFTMAKS"]}')
     safe = read("--useSafeDLA --int8").settings
     assert (safe.dla_standalone, safe.gpu_fallback, safe.input_formats) == (True, False, (("*", "int8:chw32"),))
 

@@ -11,6 +11,7 @@ from buildprof import InputError
 from buildprof.commandlines import polygraphy_flags, trtexec_flags
 from buildprof.commandlines.reading import read_command
 from buildprof.workflows.explaining import explain
+from buildprof.workflows.from_command import from_command
 from tests.support import parse
 
 CASES = int(os.environ.get("BUILDPROF_FUZZ_CASES", "300"))
@@ -52,6 +53,7 @@ def test_damaged_commands(saved, tmp_path, monkeypatch):
         (tmp_path / "c.json").write_text(config, "utf-8", "replace")
         try:
             answered += bool(json.dumps(explain(*texts), allow_nan=False))
+            from_command(texts)
         except InputError as error:
             assert str(error)
         except Exception as error:

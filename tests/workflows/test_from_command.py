@@ -31,7 +31,7 @@ def test_explain_prints_json_or_text(tmp_path):
     assert (data["tool"], data["onnx"], data["settings"]["workspace_bytes"]) == ("trtexec", "m.onnx", 2 << 30)
     assert data["settings"]["shapes"] == {"x": {"min": [4, 3], "opt": [4, 3], "max": [4, 3]}}
     assert [it["effect"] for it in data["flags"]] == ["applied"] * 6 + ["irrelevant"]
-    text = cli("explain", TRTEXEC.replace("m.onnx", "[bold]m.onnx"), POLYGRAPHY).stdout
+    text = cli("explain", TRTEXEC.replace("m.onnx", "[bold]m.onnx"), "-", input=POLYGRAPHY).stdout
     assert "[bold]m.onnx" in text and "timing iterations" in text.partition("Differences")[2]
     refused = cli("explain", "--", "trtexec", "--onnx=m.onnx", "--fp61")
     assert (refused.returncode, refused.stdout) == (2, "") and "Did you mean --fp16?" in refused.stderr
@@ -104,6 +104,19 @@ def test_a_model_of_ones_own_replaces_the_commands(model):
 def test_nothing_is_built_on_a_guess(command, cause):
     with pytest.raises(InputError, match=cause):
         from_command(command)
+
+
+def test_each_difference_gets_a_trial_before_the_usual_ladder():
+    job = from_command([TRTEXEC, "polygraphy convert m.onnx -o m.plan --fp16 --tactic-sources CUBLAS"])
+    assert [step.name for step in job.strategy.steps[:6]] == [
+        "first command",
+        "tactic sources CUBLAS",
+        "timing iterations 1",
+        "default workspace",
+        "profiling verbosity detailed",
+        "second command",
+    ]
+    assert any(step.action == "split" for step in job.strategy.steps)
 
 
 def test_settings_that_cannot_change_alone_change_together():
