@@ -28,7 +28,7 @@ def equivalent_commands(
 ) -> dict[str, str]:
     """A command by tool name, quoted for sh or for cmd.exe. A closing comment names what the tool has no flag for.
 
-    `profiles` has a range for every input. If all are fixed, `onnx` is read to see whether it takes shapes at all.
+    Give no profiles for a static model: trtexec refuses shapes for one.
     """
     rtx = builder.kind == "rtx"
     version = (11, 1) if rtx else parse_version(builder.version)  # RTX's tool takes the flags of trtexec 11
@@ -36,8 +36,6 @@ def equivalent_commands(
     if version >= ELEVEN:
         settings = replace(settings, strongly_typed=False)
     differing = effective(settings, version).changes_from(effective(Settings(), version))
-    # trtexec refuses shapes for a static model, and a fixed range does not tell one from a pinned dynamic one.
-    profiles = [] if _is_static(onnx, profiles) else profiles
     trtexec = write_trtexec(onnx, engine, differing, profiles, version, rtx=rtx)
     polygraphy = write_polygraphy(onnx, engine, differing, profiles, version, rtx=rtx)
     if not rtx:
@@ -55,18 +53,6 @@ def _as_built(settings: Settings, builder: BuilderInfo) -> Settings:
     settings = replace(settings, **{name: getattr(Settings(), name) for name in builder.lacks if name in fields})
     # Both tools make up INT8 ranges by themselves.
     return replace(settings, tensor_ranges=tuple(it for it in settings.tensor_ranges if it[0] != "*"))
-
-
-def _is_static(onnx: str, profiles: Sequence[Profile]) -> bool:
-    """Whether the model needs no shapes. One that cannot be read is taken to need those that it was given."""
-    if any(not shape.fixed or shape.values for profile in profiles for shape in profile.values()):
-        return False
-    if not any(profiles):
-        return True
-    from .interface import read_interface
-
-    interface = read_interface(onnx)
-    return interface is not None and not interface.dynamic
 
 
 def _line(words: list[str], left_out: list[str], windows: bool) -> str:

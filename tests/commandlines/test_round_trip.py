@@ -18,7 +18,6 @@ from buildprof.commandlines.writing import equivalent_commands
 from buildprof.records.settings import LAYOUTS, PRECISIONS
 from buildprof.records.shapes import ShapeRange
 from buildprof.records.trials import BuilderInfo
-from tests.support import parse
 
 RTX = BuilderInfo("rtx", "1.7.1", targets=("sm89", "sm120"))
 MODEL = Interface({"a": ["n"], "b": ["n"]}, ("y",), dict.fromkeys("aby", "fp32"), (), frozenset(), False)
@@ -170,10 +169,3 @@ def test_what_a_tool_cannot_set_is_named_and_what_the_builder_lacks_is_left_out(
     assert commands["polygraphy"].endswith("cannot set: max tactics, timing iterations, threads")
     assert "bf16" not in str(commands)
     assert read_command(equivalent_commands("m.onnx", "e", Settings(), [], RTX)["polygraphy"]).settings.tf32
-
-
-@pytest.mark.parametrize(("batch", "shaped"), [("2", False), ("n", True)])
-def test_a_static_model_gets_no_shapes(saved, batch, shaped):
-    path = saved(parse(f"g (float[{batch}] x) => (float[{batch}] y) {{ y = Relu(x) }}"))
-    commands = equivalent_commands(str(path), "e", Settings(), [{"x": ShapeRange((2,), (2,), (2,))}], RTX)
-    assert ("--optShapes=x:2" in commands["tensorrt_rtx"]) == shaped
