@@ -84,7 +84,10 @@ class Halver:
         half, conversion = self._convert(model, [], helper, seconds)
         if conversion is None:
             return model, []
-        if conversion.converted:
+        if _loops(model) > _loops(self._user_model):
+            message = "Steps that a rewrite rolls into a Loop stay FP32, since a Loop's body is not converted. "
+            self._report(model, Finding("fp16_loop_not_converted", message + _HOW_TO_CONVERT))
+        elif conversion.converted:
             self._report(model, _summary(conversion))
         else:
             self._refuse(model, f"no node of it is known to be safe in FP16 ({_kinds(conversion)})")
@@ -142,6 +145,10 @@ class Halver:
         if model.source_digest == self._user_model.source_digest and finding.code not in self._reported:
             self._reported.add(finding.code)
             self._emit(Found(finding))
+
+
+def _loops(model: Model) -> int:
+    return sum(node.op_type == "Loop" for node in all_nodes(model.proto.graph))
 
 
 def _chunks(weight: TensorProto, model: Model) -> Iterator[NDArray[Any]]:

@@ -10,6 +10,7 @@ from buildprof.examples.builder import GraphBuilder, value
 from buildprof.examples.catalogue import plain_transformer
 from buildprof.examples.patterns import LENGTH, WIDTH
 from buildprof.graph.half import Halver
+from buildprof.graph.rewriting import rewritten
 from buildprof.graph.variant import CannotSplit, Variant
 from buildprof.processes.helper import Helper
 from tests.support import mlp, model_of, noise, parse, run_chain
@@ -174,6 +175,15 @@ def test_what_is_not_converted_is_built_as_it_is_with_the_reason(halving, body, 
     assert variant.whole().subject.path == variant.model.source
     assert [it.code for it in findings] == [code]
     assert words in findings[0].message
+
+
+def test_steps_rolled_into_a_loop_are_reported_as_left_in_float(halving):
+    variant, findings = halving(model_of(mlp, 12))
+    variant.whole()
+    rolled = rewritten(variant, "roll-into-loop", [node.name for node in variant.flow.working[:-1]])
+    rolled.verify()
+    rolled.variant.whole()
+    assert [it.code for it in findings] == ["fp16_converted", "fp16_loop_not_converted"]
 
 
 def test_a_converter_that_runs_out_of_memory_leaves_the_model_and_says_how_to_convert(halving):
