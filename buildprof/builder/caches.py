@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import filelock
@@ -15,6 +16,9 @@ import platformdirs
 from buildprof.records.files import write_bytes
 from buildprof.records.settings import Settings
 from buildprof.records.trials import BuilderInfo, TrialResult
+
+
+_ENGINE_LAYER = re.compile(r"\tLayer\(\w+\): (.*?), Tactic: ")
 
 
 def cache_home() -> Path:
@@ -27,6 +31,20 @@ class _Ledger(msgspec.Struct):
     format: int = 1
     cold: dict[str, float] = {}  # seconds by trial key, of builds that began with an empty cache
     layers: dict[str, float] = {}  # the most that each has taken
+    reformats: float = 0.0
+
+    def add(self, result: TrialResult) -> None:
+        for layer in result.timeline.layers:
+            if layer.finished and layer.work != "reformat":
+                self.layers[layer.name] = max(layer.seconds, self.layers.get(layer.name, 0.0))
+        self.reformats = max(self.reformats, result.timeline.work.get("reformat", 0.0))
+
+    def saved(self, result: TrialResult, layers: Collection[str]) -> float:
+        """The seconds that the build of an engine with these layers did not have to spend."""
+        now = {layer.name: layer.seconds for layer in result.timeline.layers}
+        on_layers = sum(max(0.0, self.layers.get(name, 0.0) - now.get(name, 0.0)) for name in layers)
+        share = on_layers / sum(self.layers.values()) if on_layers else 0.0
+        return on_layers + share * (self.reformats - result.timeline.work.get("reformat", 0.0))
 
 
 class SharedCache:
@@ -45,19 +63,25 @@ class SharedCache:
         name = re.sub(r"[^\w.]+", "-", f"{builder.gpu}-{builder.version}")
         return SharedCache(Path(settings.timing_cache or home / f"{name}.cache"), home / "costs", model_digest)
 
-    def cold_seconds(self, key: str, result: TrialResult, *, warm: bool) -> float | None:
+    def cold_seconds(self, key: str, result: TrialResult, log: Path, *, warm: bool) -> float | None:
         """Note what a trial has put into the cache. For one that began warm, estimate its time from cold."""
-        now = {layer.name: layer.seconds for layer in result.timeline.layers if layer.finished}
         ledger = _Ledger()
         with contextlib.suppress(OSError), filelock.FileLock(f"{self._ledger}.lock", timeout=10):
             with contextlib.suppress(OSError, msgspec.DecodeError):
                 ledger = msgspec.json.decode(self._ledger.read_bytes(), type=_Ledger)
-            ledger.layers.update({name: max(seconds, ledger.layers.get(name, 0.0)) for name, seconds in now.items()})
+            ledger.add(result)
             if result.built and not warm:
                 ledger.cold[key] = result.seconds
             write_bytes(self._ledger, msgspec.json.encode(ledger))
-        saved = sum(seconds - now.get(name, 0.0) for name, seconds in ledger.layers.items())
-        return round(ledger.cold.get(key, result.seconds + saved), 3) if warm else None
+        if not warm:
+            return None
+        return round(ledger.cold.get(key) or result.seconds + ledger.saved(result, _engine_layers(log)), 3)
+
+
+def _engine_layers(log: Path) -> set[str]:
+    """A layer that the cache answers is never timed, so the timeline does not list it."""
+    with log.open(encoding="utf-8", errors="replace") as lines:
+        return {match[1] for line in lines if (match := _ENGINE_LAYER.match(line))}
 
 
 def _writable(folder: Path) -> Path | None:

@@ -172,7 +172,7 @@ class LocalGate:
             log_path.unlink(missing_ok=True)
         if cache is None:
             return result
-        cold = cache.cold_seconds(key, result, warm=result.built and reply.value["warm_cache"])
+        cold = cache.cold_seconds(key, result, log_path, warm=result.built and reply.value["warm_cache"])
         return msgspec.structs.replace(result, cold_seconds=cold)
 
 

@@ -18,8 +18,8 @@ def _flag(name: str, text: str) -> Any:
     return Option(name, help=text)
 
 
-def _shapes(text: str) -> Any:
-    return Option(metavar="SHAPES", help=text)
+def _shapes(name: str, text: str) -> Any:
+    return Option(name, metavar="SHAPES", help=text)  # named, or some Typers would call one of them --SHAPES
 
 
 def diagnose(
@@ -33,11 +33,13 @@ def diagnose(
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help=f"[default: a new folder in {DEFAULT_PARENT}]")] = None,
     shapes: Annotated[
-        list[str] | None, _shapes("Fixed shapes, as for trtexec: img:1x3x160x160,dep:1x1x160x160")
+        list[str] | None, _shapes("--shapes", "Fixed shapes, as for trtexec: img:1x3x160x160,dep:1x1x160x160")
     ] = None,
-    min_shapes: Annotated[list[str] | None, _shapes("Repeat the shape flags for several profiles.")] = None,
-    opt_shapes: Annotated[list[str] | None, _shapes("The shapes to tune for.")] = None,
-    max_shapes: Annotated[list[str] | None, _shapes("The largest shapes.")] = None,
+    min_shapes: Annotated[
+        list[str] | None, _shapes("--min-shapes", "Repeat the shape flags for several profiles.")
+    ] = None,
+    opt_shapes: Annotated[list[str] | None, _shapes("--opt-shapes", "The shapes to tune for.")] = None,
+    max_shapes: Annotated[list[str] | None, _shapes("--max-shapes", "The largest shapes.")] = None,
     fp16: Annotated[bool, _flag("--fp16", "Allow FP16.")] = False,
     bf16: Annotated[bool, _flag("--bf16", "Allow BF16.")] = False,
     int8: Annotated[bool, _flag("--int8", "Allow INT8.")] = False,

@@ -12,7 +12,7 @@ from . import options
 def run(
     folder: Annotated[Path, Argument(metavar="DIR", help="The output folder of diagnose or build.")],
     shapes: Annotated[
-        str | None, Option(metavar="SHAPES", help="Such as ids:1x32. [default: opt is timed; min and max are checked]")
+        str | None, Option("--shapes", metavar="SHAPES", help="Such as ids:1x32. [default: opt, min and max]")
     ] = None,
     inputs: options.Inputs = None,
     test_file: Annotated[

@@ -33,7 +33,7 @@ _OTHER_FILES = {
 }
 
 
-def load_model(path: Path) -> Model:
+def load_model(path: Path, *, hashed: bool = True) -> Model:
     """ONNX's own checker is not used: it rejects plugin ops and unsorted nodes, which TensorRT builds."""
     path = path.absolute()  # not resolved: external data lies beside a link, not beside its target
     original = _parse(path)
@@ -59,7 +59,7 @@ def load_model(path: Path) -> Model:
         inline(tensor, path)
     # Origins keep the file's order, which is how TensorRT's parser numbers nodes.
     origins = {node.name: (node.name,) for node in graph.node}
-    digest = files_digest([path, *data_files])
+    digest = files_digest([path, *data_files]) if hashed else ""
     return Model(model_like(original, light), weights, path, digest, origins, has_data_files=bool(data_files))
 
 

@@ -40,6 +40,9 @@ def cannot_apply(step: Step, builder: BuilderInfo, settings: Settings, max_piece
 def cannot_reach(step: Step, timeline: Timeline) -> str | None:
     work = timeline.forecast.work if timeline.forecast else timeline.work
     total, reached = sum(work.values()), sum(work.get(kind, 0.0) for kind in step.reached_work)
+    # Without a forecast, nothing bounds the layer that the build was stuck in.
+    if not timeline.forecast and any(not it.finished and it.work in step.reached_work for it in timeline.layers):
+        return None
     if not step.reaches or not total or reached >= _LEAST_SHARE_WORTH_REACHING * total:
         return None
     main = max(work, key=work.__getitem__)

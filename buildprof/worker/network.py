@@ -38,7 +38,7 @@ def apply_to_network(trt: Any, network: Any, config: Any, settings: Message) -> 
         precision = _last_match(settings.get("layer_precisions", ()), layer, index)
         if precision and 0 in floats[index]:
             layer.precision = _data_type(trt, precision)
-        for place in floats[index]:
+        for place in floats[index] if layer.type.name != "CAST" else ():  # a Cast has its own, and refuses another
             types = _last_match(settings.get("layer_output_types", ()), layer, index, place).split("+")
             if types[0]:
                 layer.set_output_type(place, _data_type(trt, types[min(place, len(types) - 1)]))

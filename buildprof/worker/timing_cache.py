@@ -33,6 +33,16 @@ class TimingCache:
 
     def attach(self, config: Any) -> bool:
         """Whether the build starts with anything in its cache."""
+        with self._log.held_back() as lines:  # what TensorRT says of this housekeeping would pass for the build's own
+            warm = self._attach(config)
+        for line in [line for line in lines if line[1].startswith("Loaded ")][:1]:
+            self._log.write(*line)
+        if self._rejected:
+            self._log.write("W", f"{CACHE_REJECTED}: this builder does not accept {self.path}")
+        self._next_snapshot = time.monotonic() + _SECONDS_BETWEEN_SNAPSHOTS
+        return warm
+
+    def _attach(self, config: Any) -> bool:
         try:
             with locked(self.path):
                 self._merge_files(config)
@@ -44,10 +54,6 @@ class TimingCache:
         if self._cache is None:
             self._cache = empty
             config.set_timing_cache(empty, ignore_mismatch=False)
-        if self._rejected:
-            self._log.write("W", f"{CACHE_REJECTED}: this builder does not accept {self.path}")
-        self._log.errors.clear()
-        self._next_snapshot = time.monotonic() + _SECONDS_BETWEEN_SNAPSHOTS
         return len(bytes(self._cache.serialize())) > len(bytes(empty.serialize()))
 
     def _snapshots(self) -> list[str]:

@@ -105,7 +105,9 @@ def _binding_findings(model: Model, winner: Candidate) -> list[Finding]:
         return []
     if len(winner.results) > 1:
         written = {it.name for it in reported if it.mode == "output"}
-        outer = {it.name: it for it in reported if (it.name in outputs if it.mode == "output" else it.name not in written)}
+        outer = {
+            it.name: it for it in reported if (it.name in outputs if it.mode == "output" else it.name not in written)
+        }
         order = {it.name: place for place, it in enumerate(model_bindings(model))}
         reported = sorted(outer.values(), key=lambda it: order.get(it.name, len(order)))
     return list(compare_bindings(model, reported, winner.variant.profiles).findings)

@@ -56,7 +56,7 @@ def inspect(
         raise InputError("Name a model, an engine or both: buildprof inspect MODEL.onnx --engine MODEL.engine")
     given = parse_profiles(shapes, None, None, None)
     plan = read_plan(Path(engine)) if engine else _as_engine(Path(model)) if model else None
-    graph = load_model(Path(model)) if model and (engine or not plan) else None
+    graph = load_model(Path(model), hashed=False) if model and (engine or not plan) else None
     if given and not graph:
         raise InputError("--shapes sets where a model's FLOPs are counted. Name the ONNX model too, or drop it.")
     report: dict[str, Any] = {"schema": 1, **_WITHOUT_MODEL, "layers": []}

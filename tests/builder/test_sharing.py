@@ -57,8 +57,14 @@ def test_a_warm_build_is_charged_what_earlier_ones_put_into_the_cache(tmp_path):
         times = tuple(LayerTime(name, "convolution", it, 1, name != "unfinished") for name, it in layers.items())
         return TrialResult(1, status, sum(layers.values()), timeline=Timeline(layers=times))
 
+    log = tmp_path / "log"
+    log.write_text(
+        "".join(f"\tLayer(Convolution): {name}, Tactic: 0x1, x -> y\n" for name in ("a", "b", "c", "unfinished"))
+    )
     cache = SharedCache(tmp_path / "cache", tmp_path / "costs", "model")
-    assert cache.cold_seconds("killed", result("timeout", a=10, b=20, unfinished=50), warm=False) is None
-    assert cache.cold_seconds("next", result("built", a=1, c=5), warm=True) == 35
-    cache.cold_seconds("measured", result("built", a=7), warm=False)
-    assert cache.cold_seconds("measured", result("built", a=1), warm=True) == 7
+    assert (
+        cache.cold_seconds("killed", result("timeout", a=10, b=20, elsewhere=9, unfinished=50), log, warm=False) is None
+    )
+    assert cache.cold_seconds("next", result("built", a=1, c=5), log, warm=True) == 35
+    cache.cold_seconds("measured", result("built", a=7), log, warm=False)
+    assert cache.cold_seconds("measured", result("built", a=1), log, warm=True) == 7

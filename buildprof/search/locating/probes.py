@@ -88,14 +88,16 @@ class Bench:
             variants.append((name, Variant(model, complete_profiles(model, [])[0], beside.workshop)))
         bench = Bench(self.context, replace(self._settings, calibration_cache=None, int8=False), self.until)
         limit = self.until - self.context.clock()
-        tiny, layers = in_parallel(lambda it: bench.run(f"calibration: {it[0]}", it[1].whole(), limit), variants, 1)
+        if self.context.builder.kind == "tensorrt":  # there, one node alone only times tactics, and takes longest
+            del variants[0]
+        *tiny, layers = in_parallel(lambda it: bench.run(f"calibration: {it[0]}", it[1].whole(), limit), variants, 1)
         if not layers.built:
             raise CannotSplit(f"two healthy layers do not build with these settings ({layers.error[:200]})")
-        # A worker's first build is slower than the rest.
-        warm = bench.run("calibration: one node again", variants[0][1].whole(), limit, repeat=True)
+        if tiny:  # a worker's first build is slower than the rest
+            tiny.append(bench.run("calibration: one node again", variants[0][1].whole(), limit, repeat=True))
         unit = max(opaque_seconds(layers), 0.01)
-        fixed = min(opaque_seconds(tiny), opaque_seconds(warm), unit / 2)
-        return Calibration(fixed, (unit - fixed) / len(variants[1][1].flow), unit)
+        fixed = min(unit / 2, min(map(opaque_seconds, tiny), default=0.0))
+        return Calibration(fixed, (unit - fixed) / len(variants[-1][1].flow), unit)
 
 
 def opaque_seconds(result: TrialResult) -> float:
