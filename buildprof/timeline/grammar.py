@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from buildprof.records.timeline import Work
 
-# Each alternative is one kind of line; its group's name says which.
-LINE = re.compile(
-    r"-+ Timing Runner: (?P<runner>.*)"
-    r"|=+ Computing costs for(?P<costs>.*)"
-    r"|=+ Computing reformatting costs(?P<reformats>:?)"
-    r"|\*+ Autotuning (?P<formats>.*)"
-    r"|(?P<chosen>>+ Chose Runner Type)"
-    r"|Parsing node: (?P<node>.*)"
-    r"|Registering (?:layer|tensor): (?P<registered>.*)"
-    r"|ForeignNode (?P<members>.* metadata:.*)"
-    r"|(?P<graph_built>Graph construction completed|Original: \d+ layers)"
-    r"|After (?:concat removal|Myelin optimization): (?P<layer_count>\d{1,9}) layers"
-    r"|(?P<copy>Running: CastToCopyTransform|Generating copy for)"
-    r"|Constructing optimization profile(?P<profile>.*)"
-    r"|\[MemUsage(?:Change|Snapshot)\](?! TensorRT-managed)(?P<memory>.*)"
-    r"|(?P<tactics_done>Formats and tactics selection completed)"
-    r"|(?P<compiling>Number of target compute capabilities|Compiler backend is used during engine build)"
-    r"|(?P<compiled>Subgraph compilation completed)"
-    r"|(?P<engine_done>Engine generation completed)"
-    r"|Loaded (?P<cache_loaded>\d{1,9}) timing cache entries"
-    r"|Serialized (?P<cache_saved>\d{1,9}) timing cache entries"
-    r"|Deleting timing cache: \d+ entries, (?:served )?(?P<cache_hits>\d{1,12}) hits",
-    re.DOTALL,
+
+def any_of(**kinds: str) -> re.Pattern[str]:
+    """A pattern whose `lastgroup` is the kind that matched. The group comes last, which makes a miss much faster."""
+    return re.compile("|".join(f"(?:{pattern})(?P<{kind}>)" for kind, pattern in kinds.items()), re.ASCII | re.DOTALL)
+
+
+# What a line says follows the match.
+LINE = any_of(
+    node=r"Parsing node: ",
+    registered=r"Registering (?:layer|tensor): ",
+    costs=r"==+ Computing costs for",
+    reformats=r"==+ Computing reformatting costs",
+    members=r"ForeignNode (?=.* metadata:)",
+    graph_built=r"Graph construction completed|Original: \d+ layers",
+    layer_count=r"After (?:concat removal|Myelin optimization): (?=\d{1,9} layers)",
+    copy=r"Running: CastToCopyTransform|Generating copy for",
+    profile=r"Constructing optimization profile",
+    memory=r"\[MemUsage(?:Change|Snapshot)\](?! TensorRT-managed)",
+    tactics_done=r"Formats and tactics selection completed",
+    compiling=r"Number of target compute capabilities|Compiler backend is used during engine build",
+    compiled=r"Subgraph compilation completed",
+    engine_done=r"Engine generation completed",
+    cache_loaded=r"Loaded (?=\d{1,9} timing cache entries)",
+    cache_saved=r"Serialized (?=\d{1,9} timing cache entries)",
+    cache_hits=r"Deleting timing cache: \d+ entries, (?:served )?(?=\d{1,12} hits)",
 )
+# These four make up most of a verbose log.
+RUNNER = "--------------- Timing Runner: "
+FORMATS = "*************** Autotuning "
+CHOSEN = ">>>>>>>>>>>>>>> Chose Runner Type"
 TACTIC = ("Tactic: ", "Tactic Name: ", "Fast skip Tactic")
 FIRST_TACTIC_TAKEN = "Rest of the tactics are skipped."
 RUNNER_DONE = ") profiling completed in "
@@ -46,6 +53,12 @@ def split_runner(text: str) -> tuple[str, str]:
     """`NAME (Kind[0x8000])` as NAME and Kind. Names hold brackets too, so only the last group counts."""
     match = _RUNNER.fullmatch(text)
     return (layer_name(match[1]), match[2]) if match else (layer_name(text), "")
+
+
+@functools.lru_cache(maxsize=64)
+def timed_layer(line: str) -> tuple[str, Work]:
+    name, runner_kind = split_runner(line.removeprefix(RUNNER))
+    return name, work_of(name, runner_kind)
 
 
 def layer_name(text: str) -> str:
@@ -70,7 +83,10 @@ def work_of(layer: str, runner_kind: str) -> Work:
 
 def precision_of(formats: str) -> str:
     """The narrowest type in a combination of formats, such as `Int32(1) -> Half(768,1)`."""
-    return next((name for word, name in _PRECISIONS.items() if word in formats), "fp32")
+    for word, name in _PRECISIONS.items():
+        if word in formats:
+            return name
+    return "fp32"
 
 
 def profiles_after(text: str) -> int:

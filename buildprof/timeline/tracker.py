@@ -18,7 +18,7 @@ COMPILING = "Compiling a ForeignNode"
 _TIMING_LAYERS = "Timing graph nodes"
 _TIMING_REFORMATS = "Timing tensor reformats"
 _ERRORS_KEPT = 10
-_VERBOSE_LINES = ("node", "graph_built", "profile", "costs", "formats", "runner")
+_VERBOSE_LINES = ("node", "graph_built", "profile", "costs")
 # For a builder with no progress monitor: the phases that a line opens, outermost first.
 _PHASES_FROM_LINES = {
     "graph_built": ("Optimizing graph",),
@@ -71,6 +71,15 @@ class Tracker:
                 ledger.tactic()
             if self.progress:
                 self.progress.tactic(timed=timed)
+        elif message.startswith(grammar.FORMATS):
+            precision = grammar.precision_of(message)
+            ledger.next_formats(precision)
+            if self.progress:
+                self.progress.next_combination(precision, self.now)
+        elif message.startswith(grammar.RUNNER):
+            self._on_runner(*grammar.timed_layer(message))
+        elif message.startswith(grammar.CHOSEN):
+            ledger.await_layer()
         elif severity == "P":
             self._on_phase(*message.partition(" ")[::2])
         elif severity in "FEW":
@@ -80,7 +89,7 @@ class Tracker:
                 self._errors.append(message[:1000])
         elif match := grammar.LINE.match(message):
             assert match.lastgroup
-            self._on_line(match.lastgroup, match[match.lastgroup])
+            self._on_line(match.lastgroup, message[match.end() :])
         elif self.network.node:
             self.network.read(message)
         elif ledger.layer and grammar.RUNNER_DONE in message:
@@ -116,6 +125,14 @@ class Tracker:
             self._monitored |= bool(self.phase)
             self._phases.start(name, self.now)
 
+    def _on_runner(self, name: str, work: Work) -> None:
+        self._ledger.enter(name, work, self.now)
+        self.verbose, self.searching, self.network.node = True, self._ledger.layer, ""
+        if work == "compiler":
+            self._uncompiled[self.searching] = None
+        if self.progress:
+            self.progress.timing(name, work)
+
     def _on_line(self, kind: str, text: str) -> None:
         self.verbose = self.verbose or kind in _VERBOSE_LINES
         if kind == "node":
@@ -125,12 +142,12 @@ class Tracker:
         elif kind == "members":
             self.network.list_members(text)
         elif kind.startswith("cache_"):
-            self._cache.setdefault(kind, int(text))
+            self._cache.setdefault(kind, int(text.partition(" ")[0]))
         elif kind == "memory":
             if in_use := grammar.memory_in(text):
                 self._highlights.memory(self.now, *in_use)
         elif kind == "layer_count":
-            self._layer_count = int(text)
+            self._layer_count = int(text.partition(" ")[0])
         elif kind == "copy":
             self._copies += 1
         else:
@@ -141,28 +158,13 @@ class Tracker:
 
     def _on_search_line(self, kind: str, text: str) -> None:
         ledger, progress, now = self._ledger, self.progress, self.now
-        if kind == "runner":
-            name, runner = grammar.split_runner(text)
-            work = grammar.work_of(name, runner)
-            ledger.enter(name, work, now)
-            self.searching = name = ledger.layer
-            if work == "compiler":
-                self._uncompiled[name] = None
-            if progress:
-                progress.timing(name, work)
-        elif kind == "formats":
-            precision = grammar.precision_of(text)
-            ledger.next_formats(precision)
-            if progress:
-                progress.next_combination(precision, now)
-        elif kind in ("costs", "reformats", "chosen"):
+        if kind in ("costs", "reformats"):
             ledger.await_layer()
-            if kind != "chosen":
-                self.searching = grammar.layer_name(text) if kind == "costs" else ""
+            self.searching = grammar.layer_name(text) if kind == "costs" else ""
             if progress and kind == "costs":
                 progress.next_layer(now)
-            elif progress and kind == "reformats":
-                progress.reformats(now, new_tensor=not text)
+            elif progress:
+                progress.reformats(now, new_tensor=not text.startswith(":"))
         elif kind == "compiling" and not ledger.layer and self._uncompiled and ledger.stage == "other":
             ledger.layer = next(iter(self._uncompiled))
             del self._uncompiled[ledger.layer]

@@ -62,7 +62,7 @@ class LogInput:
             if batch:
                 self.reader.read(batch)
                 self._last_growth = time.monotonic()
-        self.reader.read([cleaned(lines.unfinished)], cut_off=True)
+        self.reader.read_unfinished(cleaned(lines.unfinished))
         self.damaged = lines.damaged
 
     @contextlib.contextmanager

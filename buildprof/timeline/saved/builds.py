@@ -31,6 +31,7 @@ class OpenBuild:
         self.finished = False
         self.closed = False  # nothing more can belong to the build itself
         self.ending: Status | None = None  # how it ended, if badly
+        self.under_way = False
         self._last_strategy = False
         self._block_start = 0.0
         self._span = 0.0
@@ -44,23 +45,35 @@ class OpenBuild:
         if milestone == "launched":
             return self.begun or "launched" in self.seen
         if milestone == "parsing":
-            return self.closed or bool(self.seen & {"graph", "search", "timing", "detected"})
+            return self.closed or self.tracker.progress is not None or bool(self.seen & {"graph", "timing"})
         if milestone == "configured":  # Polygraphy's own lines can land after all of TensorRT's
             return "configured" in self.seen
         afresh = milestone in ("builder", "graph") or (milestone == "search" and self._last_strategy)
         if afresh and self.finished and not self.stated.command:  # no tool will state a total
             return True
-        return self.closed and milestone in ("builder", "graph", "search", "timing", "detected", "fatal")
+        if milestone in ("fatal", "refused"):  # one failure logs several errors
+            return self.closed and self.finished
+        return self.closed and milestone in ("builder", "graph", "search", "timing", "detected")
+
+    def feed_routine(self, stamp: str, severity: str, message: str) -> None:
+        """All that a line needs if it states no fact and is no milestone."""
+        clock = self.clock
+        if stamp != clock.stamp and stamp:
+            clock.read(stamp)
+        if grammar.RUNNER_DONE in message:
+            if profiled := _PROFILED.search(message):
+                clock.refine(self._block_start + float(profiled[1]))
+        elif message[:1] == "-":
+            self._block_start = clock.now
+        self.tracker.feed(clock.now, severity, message)
 
     def feed(self, stamp: str, severity: str, message: str, milestone: str) -> None:
         clock = self.clock
-        if stamp:
+        if stamp != clock.stamp and stamp:
             clock.read(stamp)
-        if milestone == "timing":
-            self._block_start = clock.now
-        elif grammar.RUNNER_DONE in message and (profiled := _PROFILED.search(message)):
-            clock.refine(self._block_start + float(profiled[1]))
-        if not self.closed:
+        if self.under_way or (milestone == "timing" and not self.closed):
+            self.feed_routine(stamp, severity, message)
+        elif not self.closed:
             # A program that states no total may do anything once it has its engine.
             idle = self.finished and not self.stated.command
             self.tracker.feed(self.tracker.now if idle else clock.now, severity, message)
@@ -118,6 +131,7 @@ class OpenBuild:
         elif milestone == "measured" and self.finished:
             self._last_strategy = True
         self.seen.add(milestone)
+        self.under_way = not (self.finished or self.closed) and not self.seen.isdisjoint(("parsing", "timing"))
 
     def _finish(self, *, close: bool) -> None:
         if self.closed and self.ending:
@@ -125,8 +139,10 @@ class OpenBuild:
         if not self.finished:
             self._span = self.clock.elapsed
         self.finished, self.closed = True, self.closed or close
+        self.under_way = False
 
     def _fail(self, status: Status) -> None:
+        self.under_way = False
         if not self.closed:
             self.finished, self.closed, self.ending, self._span = False, True, status, self.clock.elapsed
 

@@ -16,16 +16,14 @@ class Clock:
     def __init__(self) -> None:
         self.now = 0.0
         self.stamped = False
-        self._stamp = ""
+        self.stamp = ""
         self._date: Date = (0, 0, 0)
         self._time = 0.0
         self.elapsed = 0.0  # by the stamps alone
         self._whole_seconds = True
 
     def read(self, stamp: str) -> None:
-        if stamp == self._stamp:
-            return
-        self._stamp = stamp
+        self.stamp = stamp
         date, time = _parse(stamp)
         self._whole_seconds = "." not in stamp and "," not in stamp
         step = self._step_to(date, time) if self.stamped else 0.0

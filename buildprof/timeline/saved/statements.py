@@ -9,6 +9,8 @@ from buildprof.records.logs import Binding, Stated
 from buildprof.records.secrets import mask_secrets
 from buildprof.records.shapes import ShapeRange
 
+from ..grammar import any_of
+
 Reader = Callable[..., None]
 _INT = r"(\d{1,20})"
 _NUMBER = r"(\d{1,20}(?:\.\d{1,20})?(?:e[+-]?\d\d?)?)"
@@ -221,12 +223,13 @@ def _request(stated: Stated, mebibytes: str) -> None:
     _need(stated, str(int(mebibytes) << 20))
 
 
-_ANY = re.compile("|".join(f"(?P<{name}>{pattern.pattern})" for name, (pattern, _) in _readers.items()), re.ASCII)
+_CAPTURE = re.compile(r"(?<![\\^])\((?!\?)")  # groups would slow down the many lines that match nothing
+STATEMENT = any_of(**{name: _CAPTURE.sub("(?:", pattern.pattern) for name, (pattern, _) in _readers.items()})
 
 
 def read_statement(stated: Stated, message: str, *, troubled: bool) -> None:
     """Note what the message states. `troubled`: it may be a warning or an error."""
-    if match := _ANY.match(message):
+    if match := STATEMENT.match(message):
         pattern, reader = _readers[match.lastgroup or ""]
         if found := pattern.match(message):
             reader(stated, *found.groups())
