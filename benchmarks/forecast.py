@@ -6,11 +6,13 @@ Each log is replayed, and the forecast is asked for as a live run would ask. Tim
 from __future__ import annotations
 
 import argparse
-import lzma
-import re
+import itertools
 from pathlib import Path
 
 from buildprof.records.timeline import Forecast
+from buildprof.timeline.saved.clock import Clock
+from buildprof.timeline.saved.prefixes import split_line
+from buildprof.timeline.saved.source import Lines
 from buildprof.timeline.tracker import Tracker
 
 POINTS = (0.1, 0.25, 0.5, 0.75)
@@ -19,9 +21,17 @@ Entry = tuple[float, str, str]
 
 
 def builds_in(path: Path) -> list[list[Entry]]:
-    data = lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
-    found = re.findall(r"^ *(\d+\.\d+)\t(\w)\t(.*)", data.decode(errors="replace"), re.MULTILINE)
-    return [[(float(at), severity, message) for at, severity, message in found]]
+    builds: list[list[Entry]] = [[]]
+    clock = Clock()
+    with path.open("rb") as file:
+        for line in filter(None, itertools.chain.from_iterable(Lines(file, path.name))):
+            stamp, severity, message, _ = split_line(line)
+            if message.startswith("Input filename") and any(it[2].startswith("Input filename") for it in builds[-1]):
+                builds.append([])
+            if stamp:
+                clock.read(stamp)
+            builds[-1].append((clock.now, severity, message))
+    return builds
 
 
 def replay(entries: list[Entry]) -> tuple[float, list[tuple[float, Forecast | None]]] | None:

@@ -68,6 +68,7 @@ class Progress:
         self._rates: dict[Work, _Rate] = collections.defaultdict(_Rate)
         self._convolutions = _Rate()
         self._convolutions_timed: set[int] = set()
+        self._products_timed = 0.0
         self._timed = 0
         self._precisions: set[str] = set()
         self._combinations = 0
@@ -129,7 +130,9 @@ class Progress:
             self._rates[search.work].add(seconds)
         else:
             self._convolutions.add(seconds)
-            self._convolutions_timed.add(search.convolution)
+            if search.convolution not in self._convolutions_timed:
+                self._convolutions_timed.add(search.convolution)
+                self._products_timed += self._network.products.get(search.convolution, 0.0)
         if search.work not in ("compiler", "pointwise"):  # their time is compilation, not timing
             self._tactics += search.tactics
             self._tactic_seconds += seconds
@@ -148,7 +151,7 @@ class Progress:
                 return None
             left.update(self._layers_left(search))
             if self._timed >= _LAYERS_TO_TRUST_A_RATE:
-                sure = _TRUSTED_SHARE * sum(left.values())
+                sure = _TRUSTED_SHARE * self._least_of(left)
             if not self._reformats_first:
                 left["reformat"] += self._reformats_expected(sum(left.values()))
             left[(search and search.work) or "other_tactics"] += in_hand
@@ -189,9 +192,15 @@ class Progress:
         }
         if timed := len(self._convolutions_timed):
             in_hand = bool(search and search.convolution is not None)
-            untimed = max(0, min(left, self._network.distinct_convolutions - timed - in_hand))
+            untimed = max(0, min(left, len(self._network.products) - timed - in_hand))
             work["convolution"] = work.get("convolution", 0.0) + self._convolutions.recurring / timed * untimed
         return work
+
+    def _least_of(self, left: Mapping[Work, float]) -> float:
+        """Where kernels run long, as on a small GPU, a tactic costs by its arithmetic: lighter layers are cheaper."""
+        by_count, timed = left.get("convolution", 0.0), self._products_timed
+        by_size = self._convolutions.recurring * (self._network.all_products / timed - 1) if timed else by_count
+        return sum(left.values()) - by_count + max(0.0, min(by_count, by_size))
 
     def _reformats_expected(self, layer_seconds_left: float) -> float:
         tactics, combinations = self._tactics, self._combinations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 from collections.abc import Collection
@@ -11,6 +12,7 @@ from .names import nodes_of_layers
 
 _REGISTERED = re.compile(r" for ONNX (?:node|tensor): | required by ONNX-TRT")
 _SHAPE = re.compile(r"-> (\([-\d, ]*\)\[\w+\])")
+_SIZE = re.compile(r"-?[0-9]{1,9}")
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _NO_WORK = ("Constant", "Identity")
 _MOST_NAMES = 400_000  # bounds the memory that an endless log can take
@@ -22,7 +24,8 @@ class ParsedNetwork:
         self.op_types: dict[str, str] = {}
         # Nodes of one type with the same shapes are timed once; the timing cache answers for the rest.
         self.convolutions: dict[str, int] = {}  # node -> a number that it shares with those like it
-        self.distinct_convolutions = 0
+        self.products: dict[int, float] = {}  # the multiplications in each distinct one; a dynamic size counts as 1
+        self.all_products = 0.0
         self._kinds: set[int] = set()
         self._distinct_by_position = [0]
         self._op_type = ""
@@ -51,13 +54,17 @@ class ParsedNetwork:
                 self._owners.setdefault(operand.partition(" -> ")[0], self.node)  # the network's own inputs
         elif "] outputs:" in message:
             if self._op_type not in _NO_WORK and ("FLOAT" in message or "HALF" in message):  # not shape arithmetic
-                self._count(hash((self._op_type, *_SHAPE.findall(self._inputs), *_SHAPE.findall(message))))
+                self._count(_SHAPE.findall(self._inputs), _SHAPE.findall(message))
             self.node = ""
 
-    def _count(self, kind: int) -> None:
+    def _count(self, inputs: list[str], outputs: list[str]) -> None:
+        kind = hash((self._op_type, *inputs, *outputs))
         if self._op_type in _CONVOLUTIONS:
             self.convolutions[self.node] = kind
-            self.distinct_convolutions += kind not in self._kinds
+            if kind not in self._kinds:
+                weights, output = (_SIZE.findall("".join(it).partition("[")[0])[:8] for it in (inputs[1:2], outputs[:1]))
+                self.products[kind] = math.prod(max(1.0, float(size)) for size in (*weights, *output[2:]))
+                self.all_products += self.products[kind]
         self._kinds.add(kind)
         self._distinct_by_position.append(len(self._kinds))
 
