@@ -42,10 +42,12 @@ def shapes() -> dict[str, Iterable[str]]:
     first = next(index for index, line in enumerate(lines) if "Computing costs" in line)
     last = next(index for index, line in enumerate(lines) if "Formats and tactics selection" in line)
     search = "".join(lines[first:last])
+    parsing = "".join(lines[: next(index for index, line in enumerate(lines) if "Original: " in line)])
     renamed = (search.replace("/down_sample_", f"/stage{number}_") for number in itertools.count())
     return {
         "one build, with ever new layers": itertools.chain(lines[:first], renamed),
         "many builds": itertools.repeat("".join(["&&&& RUNNING TensorRT.trtexec # trtexec --onnx=a.onnx\n", *lines])),
+        "a huge graph being parsed": (parsing.replace("/down_sample_", f"/stage{it}_") for it in itertools.count()),
         "one endless line": itertools.chain(lines, itertools.repeat("x" * 100_000)),
     }
 

@@ -62,7 +62,9 @@ class ParsedNetwork:
         if self._op_type in _CONVOLUTIONS:
             self.convolutions[self.node] = kind
             if kind not in self._kinds:
-                weights, output = (_SIZE.findall("".join(it).partition("[")[0])[:8] for it in (inputs[1:2], outputs[:1]))
+                weights, output = (
+                    _SIZE.findall("".join(it).partition("[")[0])[:8] for it in (inputs[1:2], outputs[:1])
+                )
                 self.products[kind] = math.prod(max(1.0, float(size)) for size in (*weights, *output[2:]))
                 self.all_products += self.products[kind]
         self._kinds.add(kind)

@@ -19,11 +19,12 @@ from buildprof.records.findings import Finding
 from buildprof.records.folder import RunFolder
 from buildprof.records.logs import LogAccount
 from buildprof.records.run import Run
-from buildprof.records.settings import Settings
+from buildprof.records.settings import Settings, describe
 from buildprof.records.shapes import Profile
 from buildprof.records.trials import BuilderInfo, TrialResult
 from buildprof.report.log_json import log_data
 from buildprof.search.log_findings import findings_of
+from buildprof.timeline.saved.settings import command_of
 from buildprof.version import __version__
 
 from .log_account import account_of
@@ -102,9 +103,26 @@ def evidence_from_log(path: PathLike) -> LogEvidence:
     if not states_settings:
         message = "The log does not state its builder settings or shapes. Give them as flags, such as --fp16."
         findings.append(Finding("log_lacks_settings", message))
+    command = command_of(stated)
+    findings += [  # the log shows that the tool took them, so they only matter for repeating the build
+        Finding(it.code, it.message) for it in (command.findings if command else ()) if it.code.startswith("flag_")
+    ]
+    settings, left_out = _without_files(build.settings)
+    if left_out:
+        message = f"These are not taken from the log: {describe(left_out)}. Give them as flags if you need them."
+        findings.append(Finding("log_files_left_out", message))
+    model = stated.model or (command.onnx if command else None)
     return LogEvidence(
-        stated.model, build.settings, build.profiles, tuple(findings), build.result, _builder(account), states_settings
+        model, settings, build.profiles, tuple(findings), build.result, _builder(account), states_settings
     )
+
+
+def _without_files(settings: Settings) -> tuple[Settings, dict[str, Any]]:
+    """A log may come from anyone, so it chooses no library to load and no file to write."""
+    calibration = settings.calibration_cache
+    at_hand = calibration if calibration and os.path.isfile(calibration) else None
+    safe = msgspec.structs.replace(settings, plugins=(), timing_cache=None, calibration_cache=at_hand)
+    return safe, settings.changes_from(safe)
 
 
 def _builder(account: LogAccount) -> BuilderInfo:

@@ -91,10 +91,13 @@ def test_the_model_gives_a_foreign_node_its_members(tmp_path, saved):
 
 def test_evidence_for_diagnose(tmp_path):
     banner = f"{BANNER} --minShapes=ids:1x1 --optShapes=ids:1x8 --maxShapes=ids:4x64 --noTF32"
+    banner += " --plugins=x.so --timingCacheFile=x.cache"
     explained(tmp_path, [banner, *STUCK[1:]])
     evidence = evidence_from_log(tmp_path / "build.log")
     assert evidence.model.endswith(".onnx") and evidence.settings.fp16 and not evidence.settings.tf32
     assert evidence.profiles[0]["ids"].max == (4, 64)
+    assert (evidence.settings.plugins, evidence.settings.timing_cache) == ((), None)
+    assert "x.so" in next(it.message for it in evidence.findings if it.code == "log_files_left_out")
     result = evidence.result
     assert (result.cut_short, result.seconds, result.timeline.main_work) == (True, 82, "compiler")
 
