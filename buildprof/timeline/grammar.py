@@ -16,7 +16,6 @@ def any_of(**kinds: str) -> re.Pattern[str]:
 # What a line says follows the match.
 LINE = any_of(
     node=r"Parsing node: ",
-    registered=r"Registering (?:layer|tensor): ",
     costs=r"==+ Computing costs for",
     reformats=r"==+ Computing reformatting costs",
     members=r"ForeignNode (?=.* metadata:)",

@@ -52,7 +52,7 @@ def _parts(layer: str, owners: Mapping[str, str]) -> Iterator[str | int]:
 
 def _owner(name: str, owners: Mapping[str, str]) -> str | None:
     for _ in range(_MOST_AFFIXES):
-        if name in owners:
+        if name and name in owners:
             return owners[name]
         if prefix := _PREFIX.match(name):
             name = name[prefix.end() :]

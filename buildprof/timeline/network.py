@@ -41,21 +41,24 @@ class ParsedNetwork:
         elif name:
             self._owners[name], self.op_types[name] = name, sys.intern(self._op_type)
 
-    def register(self, text: str) -> None:
-        if self.node and len(self._owners) < _MOST_NAMES:
-            for name in filter(None, _REGISTERED.split(text, 1)):  # TensorRT's name, and the model's
+    def read(self, message: str) -> bool:
+        """A line that is logged while a node is parsed. False if it is none of the parser's usual ones."""
+        if message.startswith("Searching for input: "):
+            self._owners.setdefault(message[21:], self.node)  # weights and the network's inputs: the first reader
+        elif message.startswith(("Registering layer: ", "Registering tensor: ")):
+            for name in _REGISTERED.split(message.partition(": ")[2], 1):  # TensorRT's name, and the model's
                 self._owners.setdefault(name, self.node)
-
-    def read(self, message: str) -> None:
-        """Any other line that is logged while a node is parsed."""
-        if "] inputs:" in message:
+        elif "] inputs:" in message:
             self._inputs = message
-            for operand in message.partition("] inputs: [")[2].split("], [")[:8]:
-                self._owners.setdefault(operand.partition(" -> ")[0], self.node)  # the network's own inputs
         elif "] outputs:" in message:
             if self._op_type not in _NO_WORK and ("FLOAT" in message or "HALF" in message):  # not shape arithmetic
                 self._count(_SHAPE.findall(self._inputs), _SHAPE.findall(message))
             self.node = ""
+        else:
+            return False
+        if len(self._owners) >= _MOST_NAMES:
+            self.node = ""
+        return True
 
     def _count(self, inputs: list[str], outputs: list[str]) -> None:
         kind = hash((self._op_type, *inputs, *outputs))

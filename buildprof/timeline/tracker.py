@@ -65,6 +65,8 @@ class Tracker:
             ledger.charge(at - self.now, at)
             self.now = at
         self._last_message = message
+        if self.network.node and severity == "V" and self.network.read(message):
+            return
         if message.startswith(grammar.TACTIC):
             timed = not message.endswith(grammar.FIRST_TACTIC_TAKEN)
             if timed:
@@ -90,8 +92,6 @@ class Tracker:
         elif match := grammar.LINE.match(message):
             assert match.lastgroup
             self._on_line(match.lastgroup, message[match.end() :])
-        elif self.network.node:
-            self.network.read(message)
         elif ledger.layer and grammar.RUNNER_DONE in message:
             self._uncompiled.pop(ledger.layer, None)
             ledger.layer = ""
@@ -137,8 +137,6 @@ class Tracker:
         self.verbose = self.verbose or kind in _VERBOSE_LINES
         if kind == "node":
             self.network.start_node(text)
-        elif kind == "registered":
-            self.network.register(text)
         elif kind == "members":
             self.network.list_members(text)
         elif kind.startswith("cache_"):

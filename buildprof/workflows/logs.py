@@ -104,9 +104,8 @@ def evidence_from_log(path: PathLike) -> LogEvidence:
         message = "The log does not state its builder settings or shapes. Give them as flags, such as --fp16."
         findings.append(Finding("log_lacks_settings", message))
     command = command_of(stated)
-    findings += [  # the log shows that the tool took them, so they only matter for repeating the build
-        Finding(it.code, it.message) for it in (command.findings if command else ()) if it.code.startswith("flag_")
-    ]
+    not_taken = [it for it in command.findings if it.code in ("flag_unsupported", "flag_refused")] if command else []
+    findings += [Finding(it.code, it.message) for it in not_taken]
     settings, left_out = _without_files(build.settings)
     if left_out:
         message = f"These are not taken from the log: {describe(left_out)}. Give them as flags if you need them."

@@ -32,7 +32,8 @@ _MILESTONE = grammar.any_of(
     r"|\[MemUsage(?:Snapshot\] Builder end|Change\] TensorRT-managed allocation in building engine)",
 )
 # Most of a verbose log is of use to the tracker alone, and takes the shortest way there.
-_ROUTINE = (grammar.RUNNER, grammar.FORMATS, "Tactic Name: ", "Registering ", "Searching ", "=============== Computing")
+_PLAIN = ("Tactic Name: ", grammar.FORMATS, "Searching ", "Registering ", "Parsing node", grammar.CHOSEN, "Running: ")
+_ROUTINE = (grammar.RUNNER, "=============== Computing", *_PLAIN)
 _NOTABLE = re.compile(f"{_MILESTONE.pattern}|{STATEMENT.pattern}|Skipping tactic|UNSUPPORTED|Some tactics", re.ASCII)
 _ALARM = re.compile(r"rror|Killed|Assertion|fault|dumped|Aborted|terminate|bad_alloc|137|memory")
 _FATAL = re.compile(
@@ -54,6 +55,9 @@ class LogReader:
         for line in lines:
             if prefix and line.startswith(prefix) and len(line) < LONGEST_MESSAGE:
                 message = line[len(prefix) :].strip(" \t")
+                if build.under_way and message.startswith(_PLAIN):  # the same prefix: the clock has not moved
+                    build.tracker.feed(build.clock.now, severity, message)
+                    continue
             elif line:
                 stamp, severity, message, prefix = split_line(line)
                 if severity != "V" or not (
