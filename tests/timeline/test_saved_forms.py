@@ -38,6 +38,7 @@ FORMS = {
     "UTF-16 with no mark": TEXT.encode("utf-16-be"),
     "BOM": TEXT.encode("utf-8-sig"),
     "CR": TEXT.replace("\n", "\r").encode(),
+    "no-break spaces": TEXT.replace(" ", "\xa0").encode(),
     "colour": [f"\x1b[38;5;14m{line}\x1b[0m" for line in LINES],
     "cut-off last line": TEXT.encode() + b"[05/06/2024-12:0",
     "zeros after a crash": TEXT.encode() + bytes(5000),

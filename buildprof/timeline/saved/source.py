@@ -39,7 +39,8 @@ class Lines:
         for number, text in enumerate(self._texts()):
             if not number and len(_NOT_TEXT.findall(text, 0, _SNIFFED)) > _MOST_NOT_TEXT * len(text[:_SNIFFED]) + 4:
                 raise InputError(f"{self._name} is not text. Give the text that the build printed; unpack a zip first.")
-            first, *lines = text.replace("\r", "\n").split("\n")
+            # A log that was copied from a web page has no-break spaces.
+            first, *lines = text.replace("\r", "\n").replace("\xa0", " ").split("\n")
             lines.insert(0, (self.unfinished + first)[:LONGEST_LINE])
             self.unfinished = lines.pop()
             if "\x1b" in text or "\x00" in text or "\ufeff" in text:
