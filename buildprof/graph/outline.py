@@ -15,9 +15,10 @@ from .modules import Group, Modules
 from .parameters import count_parameters
 from .sketch import sketch_of
 
-_MOST_MODULES = 600
+_MOST_MODULES = 400
 _DEEPEST = 8
 _CELLS = 160
+_TOO_WIDE_TO_SAY_MUCH = 0.6  # of the model: such a module's cells are labelled by its parts
 _MOST_SKETCHES = 3
 _OPS_NAMED = 4
 _LONGEST_NAME = 160
@@ -81,10 +82,12 @@ class _Tally:
 
     def cells(self, root: Group) -> tuple[Cell, ...]:
         owner: dict[int, str] = {}
-        for child in root.children:
-            copies = f"{child.copies:,} \u00d7 " if child.copies > 1 else ""
-            owner.update(dict.fromkeys(child.members, copies + child.name[-_LONGEST_NAME:]))
-        total = len(root.members)
+        total, groups = len(root.members), list(root.children)
+        for group in groups:  # grows as it is walked
+            copies = f"{group.copies:,} \u00d7 " if group.copies > 1 else ""
+            owner.update(dict.fromkeys(group.members, copies + group.name[-_LONGEST_NAME:]))
+            if group.copies == 1 and len(group.members) > _TOO_WIDE_TO_SAY_MUCH * total:
+                groups += group.children
         count = min(total, _CELLS)
         slices = (range(total * index // count, total * (index + 1) // count) for index in range(count))
         return tuple(

@@ -32,7 +32,7 @@ class Module(Struct, frozen=True, omit_defaults=True):
 class Cell(Struct, frozen=True, array_like=True):
     """One of the equal slices of the model, in running order."""
 
-    module: str  # the top-level one that most of its nodes are in
+    module: str  # the one that most of its nodes are in
     first: str  # node
     share: Share
 

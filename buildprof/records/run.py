@@ -36,6 +36,11 @@ class Run:
     outcome: events.Outcome = "interrupted"  # until the record says otherwise
     seconds: float = 0.0
 
+    @property
+    def explained(self) -> TrialRecord | None:
+        """The trial that the verdict is about; before there is a verdict, the first."""
+        return self.trials.get(self.bottleneck.trial or min(self.trials, default=0))
+
     def without_secrets(self) -> Run:
         """A copy that is fit to be shown."""
         return msgspec.convert(masked(msgspec.to_builtins(self)), Run)

@@ -61,6 +61,7 @@ def _trial(trial: TrialRecord) -> dict[str, Any]:
         "seconds": result.seconds,
         "basis": basis_of(result),
         "started_at": start.at,
+        "cold_seconds": result.cold_seconds,
         "limit_seconds": start.limit,
         "nodes": start.nodes,
         "settings": start.settings,

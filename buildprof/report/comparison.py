@@ -153,7 +153,8 @@ def _verdict(data: dict[str, Any]) -> str:
     if data["ratio"] is None or all(bounded):
         return "The build times cannot be compared."
     bound = "at most " if bounded[0] else "at least " if bounded[1] else ""
-    return f"B takes {bound}{data['ratio']:.3g} times as long to build as A."
+    times = f"{data['ratio']:.3g} times ".removeprefix("1 times ")
+    return f"B takes {bound}{times}as long to build as A."
 
 
 def _value(value: object) -> str:

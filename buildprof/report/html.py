@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 from importlib.resources import files
 
@@ -20,7 +21,7 @@ from .page.builds import close_looks
 from .page.model_map import model_map
 from .page.schedule import schedule
 from .page.subgraph import drawing_of
-from .summary import Summary, by_importance, time_as_given
+from .summary import ADVICE_ON_A_CULPRIT, Summary, by_importance, time_as_given
 
 _SCRIPTS = ("page.js", "flame.js")
 
@@ -36,7 +37,7 @@ def render_html(run: Run, summary: Summary) -> str:
             start=run.start,
             from_log=run.start.command == "log",
             summary=summary,
-            findings=by_importance(run.findings),
+            findings=by_importance(sorted(run.findings, key=lambda it: it.code != ADVICE_ON_A_CULPRIT)),
             as_given=time_as_given(run),
             settings=describe(run.start.settings.changes_from(Settings())),
             schedule=schedule(run),
@@ -53,6 +54,7 @@ def render_html(run: Run, summary: Summary) -> str:
     return phrases.printable(page).lstrip()
 
 
+@functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("buildprof.report"),

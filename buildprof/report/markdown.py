@@ -42,7 +42,8 @@ def _answers(run: Run, summary: Summary) -> Iterator[str]:
         lines.insert(1, f"- **Nodes:** {', '.join(map(_code, nodes[:_MOST_ROWS]))}{more}")
     if summary.check:
         lines.append(f"- **Check:** {_text(summary.check)}")
-    lines += [f"- **{it.severity.capitalize()}:** {_text(it.message)}" for it in by_importance(run.findings)]
+    findings = (it for it in by_importance(run.findings) if it.message != summary.cause)
+    lines += [f"- **{it.severity.capitalize()}:** {_text(it.message)}" for it in findings]
     yield "\n".join(lines)
     for step in summary.steps:
         fence = _fence(step.command, 3)
@@ -52,8 +53,7 @@ def _answers(run: Run, summary: Summary) -> Iterator[str]:
 def _tables(run: Run) -> Iterator[str]:
     ops = ((_text(it.op_type), f"{it.count:,}", figure(it.seconds, it.basis)) for it in run.bottleneck.ops[:_MOST_ROWS])
     yield _table(("Op type", "Count", "Build time"), ops)
-    explained = run.trials.get(run.bottleneck.trial or min(run.trials, default=0))
-    layers = explained.result.timeline.layers[:_MOST_ROWS] if explained else ()
+    layers = run.explained.result.timeline.layers[:_MOST_ROWS] if run.explained else ()
     yield _table(
         ("Layer", "Build time"),
         ((_code(it.name).replace("|", "\\|"), figure(it.seconds, basis_of(it))) for it in layers if it.seconds),

@@ -8,7 +8,7 @@ from buildprof.records.checks import EngineCheck
 from buildprof.records.findings import Basis
 from buildprof.records.run import Run, TrialRecord
 from buildprof.records.settings import describe
-from buildprof.records.timeline import CacheUse, LayerTime, Phase
+from buildprof.records.timeline import CacheUse, Forecast, LayerTime, Phase
 from buildprof.records.trials import TrialResult
 from buildprof.records.units import counted, figure, format_bytes
 
@@ -42,6 +42,12 @@ def shortened(text: str, most: int) -> str:
 def basis_of(timed: TrialResult | LayerTime | Phase) -> Basis:
     cut_short = timed.cut_short if isinstance(timed, TrialResult) else not timed.finished
     return "lower_bound" if cut_short else "measured"
+
+
+def forecast_of(result: TrialResult) -> Forecast | None:
+    """Unless time ran out inside a ForeignNode: nothing tells how long one of those will take."""
+    compiling = any(layer.work == "compiler" and not layer.finished for layer in result.timeline.layers)
+    return None if compiling and not result.doomed else result.timeline.forecast
 
 
 def status_of(run: Run, result: TrialResult) -> str:
@@ -93,5 +99,19 @@ def describe_check(check: EngineCheck) -> str:
 
 def describe_cache(cache: CacheUse) -> str:
     counts = {"entries loaded": cache.loaded, "hits": cache.hits, "entries added": cache.added}
-    parts = [f"{count:,} {words}" for words, count in counts.items() if count is not None]
+    parts = [f"{count:,} {words}" for words, count in counts.items() if count]
     return ", ".join(["rejected by the builder"] * cache.rejected + parts)
+
+
+def cache_use_of(run: Run) -> str:
+    """Over all of a run's builds."""
+    caches = [trial.result.timeline.cache for trial in run.trials.values()]
+    warm = sum(it.warm for it in caches)
+    total = CacheUse(
+        rejected=any(it.rejected for it in caches),
+        hits=sum(it.hits or 0 for it in caches),
+        added=sum(it.added or 0 for it in caches),
+    )
+    return ", ".join(
+        filter(None, (f"warm in {warm} of {counted(len(caches), 'build')}" * bool(warm), describe_cache(total)))
+    )

@@ -13,14 +13,16 @@ from pathlib import Path
 from buildprof.graph.rewrites.catalogue import REWRITES
 from buildprof.records.checks import EngineCheck
 from buildprof.records.events import Delivery
-from buildprof.records.findings import Basis, Finding
+from buildprof.records.findings import Basis, Bottleneck, Finding
 from buildprof.records.run import Run
 from buildprof.records.settings import describe
+from buildprof.records.timeline import WORK_NAMES
 from buildprof.records.units import counted, figure, format_seconds
 
 from .phrases import STATUS_WORDS as STATUS_WORDS
-from .phrases import basis_of, describe_check, format_latency, status_of, time_of
+from .phrases import basis_of, describe_check, forecast_of, format_latency, status_of, time_of
 
+ADVICE_ON_A_CULPRIT = "slow_region"  # the code of the note that matters most
 _NOTICEABLY_SLOWER = 1.05
 
 
@@ -63,24 +65,25 @@ def summarize(run: Run, folder: Path) -> Summary:
         _log_headline(run) if run.start.command == "log" else _headline(run),
         describe_check(check_of(delivery)) if delivery else "",
         "Why it fails" if run.outcome == "failed" else "Why it was slow" if slow else "Where the time went",
-        run.bottleneck.explanation,
+        _cause(run),
         _cure(run, delivery) if delivery else "",
-        " ".join(_costs(run, delivery)) if delivery else "",
+        _cost(run, delivery) if delivery else "",
         tuple(_next_steps(run, folder)),
     )
 
 
 def check_of(delivery: Delivery) -> EngineCheck:
-    return delivery.check or EngineCheck(label=delivery.step, status="not_run", note="")
+    """A delivery that records no check was not run."""
+    return delivery.check or EngineCheck(label=delivery.step, status="not_run")
 
 
 def time_as_given(run: Run) -> BuildTime | None:
     """Of the build that the verdict explains: measured if it ended, else the best estimate, else a lower bound."""
-    trial = run.trials.get(run.bottleneck.trial or min(run.trials, default=0))
+    trial = run.explained
     if not trial or trial.start.role != "whole" or not (trial.result.built or trial.result.cut_short):
         return None
     label, result = trial.start.label, trial.result
-    forecast = result.timeline.forecast
+    forecast = forecast_of(result)
     estimate = run.bottleneck.estimated_seconds or (forecast.seconds if forecast else 0)
     if result.cut_short and estimate > result.seconds * _NOTICEABLY_SLOWER:
         bounded = any(region.basis == "lower_bound" for region in run.bottleneck.regions if region.nodes)
@@ -111,6 +114,7 @@ def _log_headline(run: Run) -> str:
     longest = max(results, key=lambda result: result.seconds)
     if len(results) > 1:
         statuses = ", ".join(f"{n} {word}" for word, n in Counter(status_of(run, it) for it in results).items())
+        statuses = "all finished" if all(result.built for result in results) else statuses
         took = f" The longest took {time_of(longest)}." if longest.seconds else ""
         return f"The log holds {len(results)} builds: {statuses}.{took}"
     if longest.built:
@@ -119,6 +123,14 @@ def _log_headline(run: Run) -> str:
     if longest.status in ("stopped", "timeout"):
         return f"No engine yet: the log ends{after}, with the build unfinished."
     return f"No engine: the build {'ran out of memory' if longest.cut_short else longest.status}{after}."
+
+
+def _cause(run: Run) -> str:
+    """A run that was interrupted before it had a verdict still has its first build's timeline."""
+    if run.bottleneck == Bottleneck() and run.explained and (timeline := run.explained.result.timeline).work:
+        main = timeline.main_work
+        return f"So far, {timeline.share(main):.0%} of the first build's time went into {WORK_NAMES[main]}."
+    return run.bottleneck.explanation
 
 
 def _cure(run: Run, delivery: Delivery) -> str:
@@ -134,6 +146,11 @@ def _cure(run: Run, delivery: Delivery) -> str:
     if len(delivery.pieces) > 1:
         done.append(f"split into {len(delivery.pieces)} pieces, built with {counted(delivery.jobs, 'job')}")
     return f"The model was {', then '.join(done)}." if done else "The model was built as given, with your settings."
+
+
+def _cost(run: Run, delivery: Delivery) -> str:
+    unchanged = "No builder setting was given up, and the inputs, outputs and shapes are the same."
+    return " ".join(_costs(run, delivery)) or unchanged * bool(delivery.simplified or delivery.rewrites)
 
 
 def _costs(run: Run, delivery: Delivery) -> Iterator[str]:
@@ -160,8 +177,9 @@ def _next_steps(run: Run, folder: Path) -> Iterator[NextStep]:
     if run.advice:
         yield from (NextStep(it.purpose, it.command) for it in run.advice)
     elif start.command == "log":
-        model = start.model.name if start.model.nodes else "model.onnx"
-        yield NextStep("To search for a faster build of the model:", shell_command("buildprof", "diagnose", model))
+        model = start.model.name if start.model.nodes else "MODEL.onnx"
+        aim = "look for a faster build" if run.outcome == "built" else "find the ops to blame, and a way to an engine"
+        yield NextStep(f"To {aim}:", shell_command("buildprof", "diagnose", model))
     elif run.outcome == "built":
         if run.delivery and check_of(run.delivery).status == "not_run":
             yield NextStep("To time and check the result on its GPU:", shell_command("buildprof", "run", folder))

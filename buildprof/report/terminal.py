@@ -23,9 +23,10 @@ from buildprof.records.secrets import mask_secrets
 from buildprof.records.units import counted, figure, format_seconds, listed
 
 from .phrases import STATUS_WORDS, basis_of, describe_check, printable, shortened
-from .summary import by_importance, summarize
+from .summary import ADVICE_ON_A_CULPRIT, by_importance, summarize
 
 _HEARTBEAT_SECONDS = 15.0
+_NEARLY_DONE_SECONDS = 2.0
 _BAR_WIDTH = 16
 _LONGEST_DETAIL = 160
 _STYLES = {
@@ -135,7 +136,8 @@ class Progress:
 def _clock(running: Running) -> str:
     limit = "" if math.isinf(running.trial.limit) else f" of {format_seconds(running.trial.limit)}"
     forecast = running.tracker.forecast(running.seconds) if running.tracker else None
-    ahead = f", forecast {figure(forecast.seconds, 'estimated')}" if forecast else ""
+    worth_showing = forecast and forecast.seconds > running.seconds + _NEARLY_DONE_SECONDS
+    ahead = f", forecast {figure(forecast.seconds, 'estimated')}" if forecast and worth_showing else ""
     return f"{format_seconds(running.seconds)}{limit}{ahead}"
 
 
@@ -154,7 +156,7 @@ def print_verdict(console: Console, run: Run, folder: Path) -> None:
     lines += [
         finding_line(finding)
         for finding in by_importance(run.findings)
-        if finding.severity != "note" or finding.code == "slow_region"
+        if (finding.severity != "note" or finding.code == ADVICE_ON_A_CULPRIT) and finding.message != summary.cause
     ]
     if run.delivery:
         lines.append(plain(f"Engines: {listed([str(folder / piece.engine) for piece in run.delivery.pieces], 3)}"))

@@ -24,7 +24,7 @@ def test_markdown_keeps_names_as_text(tmp_path):
         started(),
         *trial(1, name, "built", 5, layers=(name,)),
         events.Blamed(Bottleneck("layers", (name,), explanation=name, trial=1)),
-        events.Found(Finding("code", name)),
+        events.Found(Finding("code", f"{name}!")),
         *delivered(1, 5),
     ]
     text = (drawn(tmp_path, record) / "report.md").read_text(encoding="utf-8")

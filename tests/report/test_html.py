@@ -3,10 +3,12 @@ import shutil
 from html.parser import HTMLParser
 
 import pytest
+from msgspec.structs import replace
 
 from buildprof.records import events
 from buildprof.records.checks import EngineCheck
 from buildprof.records.findings import Finding
+from buildprof.records.timeline import Forecast, LayerTime, Timeline
 from buildprof.workflows.reporting import write_reports
 from tests.report.records import HOSTILE, ROOT, delivered, drawn, rescued_record, started, trial
 
@@ -61,6 +63,24 @@ def test_engines_are_plotted_and_the_cure_s_cost_is_stated(tmp_path):
     assert "with an empty one, about 45 s" in page.text and "trtexec -x" in page.text
     assert "latency (ms)" in page.text and page.text.count(plain.label) == 3  # the cost, the plot and the table
     assert "buildprof run" not in page.text
+
+
+@pytest.mark.parametrize(("work", "shown"), [("convolution", "about 5 min"), ("compiler", "over 60 s")])
+def test_a_forecast_is_trusted_unless_time_ran_out_in_a_foreign_node(tmp_path, work, shown):
+    begun, ended = trial(1, "as given", "timeout", 60)
+    timeline = Timeline(layers=(LayerTime("last", work, 60, 1, False),), forecast=Forecast(300, 100, 0.2, {}))
+    ended.result = replace(ended.result, timeline=timeline)
+    assert f"As given{shown}" in Page(drawn(tmp_path, [started(), begun, ended])).text
+
+
+def test_an_interrupted_run_says_where_the_time_went_so_far(tmp_path):
+    page = Page(drawn(tmp_path, [started(), *trial(1, "as given", "stopped", 9)]))
+    assert "So far, 100% of the first build's time went into timing convolution tactics." in page.text
+
+
+def test_a_log_with_no_times_shows_none(tmp_path):
+    page = Page(drawn(tmp_path, [started("log", 0), *trial(1, "build 1", "built", 0), events.RunFinished("built")]))
+    assert "The layers with the most tactics" in page.text and "Build time" not in page.text
 
 
 def test_an_engine_that_was_not_run_says_so(tmp_path):

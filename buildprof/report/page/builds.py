@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from buildprof.records.findings import Basis
 from buildprof.records.run import Run, TrialRecord
-from buildprof.records.timeline import LayerTime, MemorySample, Timeline, Work
+from buildprof.records.timeline import LayerTime, Timeline, Work
 from buildprof.report.phrases import basis_of
 
 _MOST_BUILDS = 6
 # The first build is the one that the verdict explains, and gets more room.
-_MOST_BOXES, _MOST_BOXES_LATER = 600, 150
-_MOST_LAYERS, _MOST_LAYERS_LATER = 1000, 150
+_MOST_BOXES, _MOST_BOXES_LATER = 200, 60
+_MOST_LAYERS, _MOST_LAYERS_LATER = 500, 60
 _LEAST_SHARE_OF_WORK = 0.005
 
 
@@ -47,13 +47,19 @@ class CloseLook:
     work: list[tuple[Work, float]]
     lanes: list[Lane]
     memory: list[MemoryLine]
-    layers: tuple[LayerTime, ...]
+    layers: list[LayerTime]
 
 
 def close_looks(run: Run) -> list[CloseLook]:
     """The build that the verdict explains, the slowest one delivered, and then the longest."""
-    builds = [it for it in run.trials.values() if it.start.role != "probe" and _has_detail(it.result.timeline)]
-    slowest = max(run.delivery.pieces, key=lambda piece: piece.seconds).trial if run.delivery else None
+    delivered = {piece.trial: piece.seconds for piece in run.delivery.pieces} if run.delivery else {}
+    slowest = max(delivered, key=delivered.__getitem__, default=None)
+    roles = ("whole",) if delivered else ("whole", "piece")
+    builds = [
+        it
+        for number, it in run.trials.items()
+        if (it.start.role in roles or number in delivered) and _has_detail(it.result.timeline)
+    ]
     builds.sort(
         key=lambda it: (
             it.start.number != run.bottleneck.trial,
@@ -74,7 +80,8 @@ def _look(trial: TrialRecord, *, first: bool) -> CloseLook:
     lanes = _lanes(trial, _MOST_BOXES if first else _MOST_BOXES_LATER)
     seconds = max((box.start + box.seconds for lane in lanes for box in lane.boxes), default=0.0)
     work = [(kind, spent) for kind, spent in timeline.work.items() if timeline.share(kind) >= _LEAST_SHARE_OF_WORK]
-    layers = timeline.layers[: _MOST_LAYERS if first else _MOST_LAYERS_LATER]
+    most = _MOST_LAYERS if first else _MOST_LAYERS_LATER
+    layers = heapq.nlargest(most, timeline.layers, key=lambda it: (it.seconds, it.tactics))  # a log may have no times
     return CloseLook(trial, seconds, sorted(work, key=lambda it: -it[1]), lanes, _memory(timeline, seconds), layers)
 
 
@@ -106,7 +113,7 @@ def _lane(title: str, boxes: Iterable[Box]) -> Lane:
 
 
 def _memory(timeline: Timeline, seconds: float) -> list[MemoryLine]:
-    samples: tuple[MemorySample, ...] = timeline.memory
+    samples = timeline.memory
     series = {
         "host": [(it.at, it.host_bytes) for it in samples if it.host_bytes],
         "GPU": [(it.at, it.gpu_bytes) for it in samples if it.gpu_bytes],

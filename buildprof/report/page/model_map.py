@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from buildprof.records.outline import Module, Outline, Share
 
 _LEAST_SHARE_LABELLED = 0.04
+_COSTLY = 0.4
 _COST_SOURCES = {
     "probes": "estimated from probe builds",
     "log": "as the log timed the tactics of each layer",
@@ -49,9 +50,11 @@ class ModelMap:
         return any(module.copies > 1 for module in modules)
 
     def opens(self, module: Module) -> bool:
-        """On the way to the culprit, and where most of the model is."""
-        share = module.share
-        return 0 < share.blamed < share.nodes or (not share.blamed and 2 * share.nodes > self.outline.root.share.nodes)
+        """On the way to the culprit, and where most of the model or much of its cost is."""
+        share, whole = module.share, self.outline.root.share
+        if share.blamed:
+            return share.blamed < share.nodes
+        return 2 * share.nodes > whole.nodes or share.seconds > _COSTLY * whole.seconds
 
 
 def model_map(outline: Outline) -> ModelMap:
