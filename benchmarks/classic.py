@@ -63,14 +63,18 @@ def first_engine_at(folder):
 
 
 def checks(arguments, model, profiles, settings, engines):
-    """Every engine on the same inputs, one after the other."""
+    """Every engine on the same inputs, in turn. The middle of three rounds counts."""
     choice = BuilderChoice("tensorrt", arguments.builder_python)
     with closing(Workers(choice)) as workers, closing(Helper(None)) as helper, tempfile.TemporaryDirectory() as scratch:
         workshop = Workshop(Path(scratch), helper, math.inf)
         cases = [sampled_case(model, point, workshop, math.inf) for point in sample_points(profiles)]
         print(workers.builder(math.inf), end="\n\n")
         ask, tolerance = workers.take().result().ask, tolerance_for(settings, model)
-        return [prove(ask, "", plans, model, cases, tolerance, Timing(300)) if plans else None for plans in engines]
+        rounds = [
+            [prove(ask, "", plans, model, cases, tolerance, Timing(300)) if plans else None for plans in engines]
+            for _ in range(3)
+        ]
+        return [each[0] and sorted(each, key=lambda it: it.latency_ms)[1] for each in zip(*rounds, strict=True)]
 
 
 def main(arguments):
@@ -90,16 +94,17 @@ def main(arguments):
     found = finished(run, lambda: buildprof.diagnose(arguments.model, out=run, **asked))
     if not found.engines:
         sys.exit(f"diagnose found no engine: see {run / 'report.html'}")
-    repeated = finished(again, lambda: buildprof.build(run, out=again, **shared))
+    # A time that owes nothing to the cache is a cold time already.
+    warm = found.report["result"]["warm_timing_cache"]
+    runs = [found, finished(again, lambda: buildprof.build(run, out=again, **shared))] if warm else [found]
 
-    plans = [[arguments.out / "plain.engine"] * ended, found.engines, repeated.engines]
+    plans = [[arguments.out / "plain.engine"] * ended, *(it.engines for it in runs)]
     baseline, *_ = timed = checks(arguments, model, profiles, settings, plans)
-    builds = [plain, *(it.report["result"]["build_seconds"] for it in (found, repeated))]
+    builds = [plain, *(it.report["result"]["build_seconds"] for it in runs)]
     names = ("plain Polygraphy", f"diagnose: {found.report['result']['step']}", "its recipe, cold")
-    header("", "build s", "times faster", "engine at s", "latency ms", "of plain's", "output error")
-    for name, seconds, at, check in zip(
-        names, builds, (plain_wall, first_engine_at(run), first_engine_at(again)), timed, strict=True
-    ):
+    header("", "build s", "times faster", "first engine at s", "latency ms", "of plain's", "output error")
+    ready = [plain_wall, *(first_engine_at(it.folder) for it in runs)]
+    for name, seconds, at, check in zip(names, builds, ready, timed, strict=False):
         ratio = f"{check.latency_ms / baseline.latency_ms:.2f}" if check and baseline else ""
         measured = (f"{check.latency_ms:.2f}", ratio, check.error) if check else ("killed", "", "")
         row(name, f"{seconds:.1f}", f"{plain / seconds:.1f}", f"{at:.0f}", *measured)

@@ -15,11 +15,25 @@ if TYPE_CHECKING:
     from .records.settings import Settings
     from .workflows.building import build
     from .workflows.diagnosing import diagnose
+    from .workflows.explaining import explain
+    from .workflows.inspecting import inspect
     from .workflows.loading import Engines, load
     from .workflows.logs import explain_log
     from .workflows.result import Result
 
-__all__ = ["Engines", "InputError", "Result", "Settings", "__version__", "build", "diagnose", "explain_log", "load"]
+__all__ = [
+    "Engines",
+    "InputError",
+    "Result",
+    "Settings",
+    "__version__",
+    "build",
+    "diagnose",
+    "explain",
+    "explain_log",
+    "inspect",
+    "load",
+]
 
 _HOMES = {
     "InputError": "records.errors",
@@ -27,6 +41,8 @@ _HOMES = {
     "build": "workflows.building",
     "diagnose": "workflows.diagnosing",
     "Engines": "workflows.loading",
+    "explain": "workflows.explaining",
+    "inspect": "workflows.inspecting",
     "load": "workflows.loading",
     "explain_log": "workflows.logs",
     "Result": "workflows.result",

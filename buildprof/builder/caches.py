@@ -17,7 +17,6 @@ from buildprof.records.files import write_bytes
 from buildprof.records.settings import Settings
 from buildprof.records.trials import BuilderInfo, TrialResult
 
-
 _ENGINE_LAYER = re.compile(r"\tLayer\(\w+\): (.*?), Tactic: ")
 
 

@@ -80,9 +80,26 @@ class LocalGate:
             self.stop(trial)
         self._slots.shutdown()
 
+    def adopt(self, trial: Trial, result: TrialResult) -> None:
+        """Record a build that was made elsewhere, so that it need not be made again."""
+        if _key(trial) not in self._past:
+            number = self._record_start(trial)
+            self._record_end(trial, msgspec.structs.replace(result, number=number))
+
+    def _record_start(self, trial: Trial) -> int:
+        number, limit = next(self._numbers), None if math.isinf(trial.limit) else trial.limit
+        self._journal.emit(
+            TrialStarted(number, trial.label, trial.role, _key(trial), limit, trial.subject.nodes, trial.settings)
+        )
+        return number
+
+    def _record_end(self, trial: Trial, result: TrialResult) -> None:
+        self._past[_key(trial)] = result
+        self._journal.emit(TrialFinished(result))
+
     def ask_alone(self, request: Mapping[str, Any]) -> Reply:
         """Give a worker a job that is no build, with a GPU to itself."""
-        with self._worker(Claim(), bool) as worker:
+        with self._worker(Claim(alone=True), bool) as worker:
             if worker is None:
                 return Reply("timeout", 0.0, 0)
             try:
@@ -117,20 +134,17 @@ class LocalGate:
         trial, key = running.trial, _key(running.trial)
         if past := self._recall(key, running):
             return past
-        with self._worker(Claim(trial.cpu_bound, running.is_compiling), running.stopped.is_set) as worker:
+        times_nothing = trial.settings.optimization_level == 0
+        claim = Claim(trial.cpu_bound or times_nothing, running.is_compiling, times_nothing)
+        with self._worker(claim, running.stopped.is_set) as worker:
             if worker is None:
                 return TrialResult(0, "stopped", 0.0)
-            number = next(self._numbers)
-            limit = None if math.isinf(trial.limit) else trial.limit
-            self._journal.emit(
-                TrialStarted(number, trial.label, trial.role, key, limit, trial.subject.nodes, trial.settings)
-            )
+            number = self._record_start(trial)
             try:
                 result = self._build(number, key, running, worker.result())
             except WorkerFailed as error:
                 result = TrialResult(number, "crashed", 0.0, error=f"The builder did not start: {error}")
-        self._past[key] = result
-        self._journal.emit(TrialFinished(result))
+        self._record_end(trial, result)
         return result
 
     def _recall(self, key: str, running: Running) -> TrialResult | None:

@@ -12,6 +12,11 @@ from dataclasses import dataclass
 class Claim:
     shares: bool = False
     is_compiling: Callable[[], bool] = bool  # one that has gone quiet can be joined, though it did not come to share
+    times_nothing: bool = False  # level 0 takes the first tactic that runs, so it may join any build
+    alone: bool = False  # measuring latency
+
+    def may_join(self, other: Claim) -> bool:
+        return not other.alone and (self.times_nothing or (self.shares and (other.shares or other.is_compiling())))
 
 
 class Seats:
@@ -40,9 +45,5 @@ class Seats:
                     self._changed.notify_all()
 
     def _free_for(self, claim: Claim) -> int | None:
-        open_to_it = [
-            gpu
-            for gpu, holders in self._holders.items()
-            if all(claim.shares and (other.shares or other.is_compiling()) for other in holders)
-        ]
+        open_to_it = [gpu for gpu, holders in self._holders.items() if all(map(claim.may_join, holders))]
         return min(open_to_it, key=lambda gpu: len(self._holders[gpu]), default=None)

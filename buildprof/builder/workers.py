@@ -37,6 +37,12 @@ class BuilderChoice:
     device: int | None = None
     plugins: tuple[str, ...] = ()
 
+    @staticmethod
+    def of(
+        kind: str, python: str | os.PathLike[str] | None, target: str | Sequence[str] | None, device: int | None
+    ) -> BuilderChoice:
+        return BuilderChoice(kind, None if python is None else os.fspath(python), parse_targets(target), device)
+
 
 def parse_targets(target: str | Sequence[str] | None) -> tuple[str, ...]:
     """`sm89`, `SM_89`, `8.9` and `89` are one target."""

@@ -27,6 +27,13 @@ def diagnose(
     example: Annotated[
         str | None, Option(metavar="NAME", help="Use a generated model: see `buildprof example`.")
     ] = None,
+    command: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TEXT|@FILE", help="A trtexec, Polygraphy or DriveWorks command. Twice: test their differences."
+        ),
+    ] = None,
+    log: Annotated[Path | None, Option(metavar="FILE", help="A build log, for its settings and its evidence.")] = None,
     budget: Annotated[str, Option(metavar="TIME", help="The longest acceptable build.")] = "10m",
     deadline: Annotated[
         str | None, Option(metavar="TIME", help="A limit on the whole run. [default: four budgets, at least 2m]")
@@ -83,6 +90,7 @@ def diagnose(
     \b
       buildprof diagnose --example mesh --budget 10s
       buildprof diagnose model.onnx --fp16 --shapes input_ids:1x128 --budget 5m
+      buildprof diagnose --command "trtexec --onnx=model.onnx --fp16" --budget 5m
     """
     from buildprof.workflows import diagnosing
 
@@ -110,8 +118,6 @@ def diagnose(
     arguments: dict[str, Any] = {
         "budget": budget,
         "deadline": deadline,
-        "settings": settings,
-        "strategy": strategy,
         "allow": allow,
         "max_pieces": max_pieces,
         "jobs": jobs,
@@ -119,14 +125,18 @@ def diagnose(
     }
     path = _model_path(model, example)
     if dry_run:
+        from buildprof.builder.workers import BuilderChoice
         from buildprof.records.shapes import parse_profiles
         from buildprof.report.plan import plan_lines
         from buildprof.report.terminal import plain
         from buildprof.workflows.planning import plan
         from buildprof.workflows.request import Request
+        from buildprof.workflows.starting import starting_point
 
-        request = Request.of(path, given=parse_profiles(shapes, min_shapes, opt_shapes, max_shapes), **arguments)
-        with closing(request.start_workers(builder, builder_python, target, device)) as workers:
+        choice = BuilderChoice.of(builder, builder_python, target, device)
+        profiles = parse_profiles(shapes, min_shapes, opt_shapes, max_shapes)
+        request = Request.of(starting_point(path, command, log, settings, profiles, choice, strategy), **arguments)
+        with closing(request.start_workers()) as workers:
             data = plan(request, workers)
         if as_json:
             options.print_json(data)
@@ -151,6 +161,10 @@ def diagnose(
             resume=resume,
             overwrite=overwrite,
             progress=True,
+            settings=settings,
+            strategy=strategy,
+            command=command,
+            log=log,
             first=first,
             inputs=inputs,
             tolerance=tolerance,
@@ -161,10 +175,10 @@ def diagnose(
     )
 
 
-def _model_path(model: Path | None, example: str | None) -> Path:
-    if model and not example:
+def _model_path(model: Path | None, example: str | None) -> Path | None:
+    if not example:
         return model
-    if model or not example:
+    if model:
         raise InputError("Name one model: an .onnx file, or a generated one such as `--example mesh`.")
     from buildprof.examples.catalogue import write_example
 

@@ -29,7 +29,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGBREAK", "SIGTERM", 
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (diagnose, build, run, report, log, explain, inspect, compare, doctor, example):
-    app.command()(command)
+    app.command(context_settings={"ignore_unknown_options": command is explain})(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -19,7 +19,7 @@ from buildprof.processes.helper import HelperFailed
 from buildprof.records.shapes import Dims, Profile
 from buildprof.worker.running import load_arrays, save_arrays
 
-from .user_inputs import shapes_of
+from .user_inputs import Sample, shapes_of
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,12 @@ def sampled_case(model: Model, shapes: dict[str, Dims], workshop: Workshop, seco
     return _referenced(model, feeds, workshop, seconds, sampled=True)
 
 
-def given_case(model: Model, feeds: Arrays, workshop: Workshop, seconds: float) -> Case:
-    return _referenced(model, feeds, workshop, seconds, sampled=False)
-
-
-def known_case(model: Model, feeds: Arrays, outputs: Arrays, workshop: Workshop) -> Case:
-    inputs, expected = _new_files(workshop, feeds)
-    save_arrays(str(expected), outputs)
-    return Case(shapes_of(feeds, model), inputs, expected)
+def given_case(model: Model, sample: Sample, workshop: Workshop, seconds: float) -> Case:
+    if sample.expected is None:
+        return _referenced(model, sample.feeds, workshop, seconds, sampled=False)
+    inputs, expected = _new_files(workshop, sample.feeds)
+    save_arrays(str(expected), sample.expected)
+    return Case(shapes_of(sample.feeds, model), inputs, expected)
 
 
 def _new_files(workshop: Workshop, feeds: Arrays) -> tuple[Path, Path]:

@@ -1,27 +1,54 @@
-"""The user's own inputs: .npz, .npy, or the JSON of Polygraphy's --save-inputs. Nothing in them is unpickled."""
+"""The user's own inputs: .npz, .npy, Polygraphy's JSON or a DriveWorks test file. Nothing in them is unpickled."""
 
 from __future__ import annotations
 
 import base64
 import io
 import json
+import os
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import helper
 
+from buildprof.commandlines.driveworks_records import read_records
 from buildprof.graph.dataflow import shape_inputs
-from buildprof.graph.model import Model
+from buildprof.graph.model import Model, dims_of
 from buildprof.graph.reference import Arrays
 from buildprof.records.errors import InputError, suggest
 from buildprof.records.files import read_text, replacing
 from buildprof.records.shapes import Dims, Profile, format_dims
 
+_StrPath = str | os.PathLike[str]
 _HOW = "Save the inputs with numpy.savez(file, name=array, ...), or with polygraphy run --save-inputs."
+
+
+class Sample(NamedTuple):
+    feeds: Arrays
+    expected: Arrays | None = None  # None: whatever the model gives
+
+
+def read_samples(
+    model: Model, profiles: Sequence[Profile], inputs: _StrPath | None, test_file: _StrPath | None = None
+) -> list[Sample]:
+    samples = [Sample(feeds) for feeds in read_inputs(Path(inputs), model, profiles)] if inputs else []
+    return samples + (_test_records(Path(test_file), model, profiles) if test_file else [])
+
+
+def _test_records(path: Path, model: Model, profiles: Sequence[Profile]) -> list[Sample]:
+    """DriveWorks' records are at the engine's own shapes, and an output's named dimensions follow the inputs'."""
+    inputs = {value.name: profiles[0][value.name].opt for value in model.inputs}
+    named = {dim: size for it in model.inputs for dim, size in zip(dims_of(it) or (), inputs[it.name], strict=False)}
+    outputs = {
+        value.name: tuple(dim if isinstance(dim, int) else named.get(dim or "", -1) for dim in dims_of(value) or ())
+        for value in model.proto.graph.output
+    }
+    records = read_records(path, inputs, outputs)
+    return [Sample(_suited(feeds, model, profiles, path), expected) for feeds, expected in records]
 
 
 def read_inputs(path: Path, model: Model, profiles: Sequence[Profile]) -> list[Arrays]:

@@ -30,6 +30,7 @@ class BuilderInfo(Struct, frozen=True):
     tactic_sources: tuple[str, ...] = ()
     default_tactic_sources: tuple[str, ...] = ()
     gpus: tuple[int, ...] = ()  # the visible ones that are like the first
+    gpu_memory: int = 0
     cannot_run: str = "it is not known whether this builder can"  # why its engines cannot run here; empty if they can
     cancels: bool = False
 

@@ -54,16 +54,24 @@ def blame(
     where = f"{timeline.share(main):.0%} of the time went into {WORK_NAMES[main]}"
     if fits:
         return replace(found, verdict="none", explanation=f"The build fits the budget; {where}.")
-    if timeline.share(*TACTIC_WORK) >= 0.5 and by_node:
+    if by_node and _the_log_says_enough(timeline):
         layer = timeline.layers[0]
         explanation = (
-            f"{timeline.share(*TACTIC_WORK):.0%} of the time went into timing tactics, most of it {WORK_NAMES[main]}. "
+            f"{timeline.share(*TACTIC_WORK):.0%} of the time went into timing tactics; the most went into "
+            f"{WORK_NAMES[main]}. "
             f"The slowest layer was {layer.name[:200]} ({format_seconds(layer.seconds)})."
         )
         nodes = tuple(dict.fromkeys(name for node in _slowest(by_node) for name in origins.get(node, ())))
         return replace(found, verdict="layers", nodes=nodes, explanation=explanation)
     silent = ", and the log names no op inside one" if main == "compiler" else ""
     return replace(found, explanation=f"{where}{silent}.{_recompiled(timeline)}")
+
+
+def _the_log_says_enough(timeline: Timeline) -> bool:
+    """Mostly tactics; or many of them, among ForeignNodes that are each too small to hide anything."""
+    tactics, total = timeline.share(*TACTIC_WORK), sum(timeline.work.values())
+    largest = max((layer.seconds for layer in timeline.layers if layer.work == "compiler"), default=0.0)
+    return tactics >= 0.5 or (tactics >= 0.25 and largest <= 0.25 * total)
 
 
 def _slowest(by_node: Mapping[str, float]) -> list[str]:

@@ -27,6 +27,19 @@ from buildprof.records.units import format_seconds
 
 from .strategy import Step
 
+_MOST_A_FORECAST_OVERSHOOTS = 1.5
+_SECONDS_TO_TRUST_A_FORECAST = 15
+
+
+def clearly_past(forecast: Forecast, limit: float) -> bool:
+    return forecast.at_least > limit or probably_past(forecast, _MOST_A_FORECAST_OVERSHOOTS * limit)
+
+
+def probably_past(forecast: Forecast, limit: float) -> bool:
+    """The first seconds pay for loading kernels, and say little about the rest."""
+    spent = forecast.done * forecast.seconds
+    return forecast.seconds > limit and spent >= _SECONDS_TO_TRUST_A_FORECAST and forecast.at_least > 1.1 * spent
+
 
 class Gate(Protocol):
     jobs: int
@@ -67,15 +80,18 @@ class Context:
             return self.gate.jobs
         return min(self.gate.jobs, len(self.builder.gpus))
 
-    def start(self, trial: Trial, *, may_stop_early: bool = True) -> Future[TrialResult]:
+    def start(
+        self, trial: Trial, *, may_stop_early: bool = True, listener: Callable[[Forecast], None] = lambda it: None
+    ) -> Future[TrialResult]:
         """The trial ends as soon as its forecast is clearly past its limit."""
 
         def hopeless(forecast: Forecast) -> str | None:
-            if forecast.at_least <= trial.limit:
+            listener(forecast)
+            if not (may_stop_early and clearly_past(forecast, trial.limit)):
                 return None
             return f"By its forecast it needs about {format_seconds(forecast.seconds)}, so it was stopped."
 
-        return self.gate.start(trial, hopeless if may_stop_early else None)
+        return self.gate.start(trial, hopeless)
 
     def result_of(self, trial: Future[TrialResult]) -> TrialResult:
         self.gate.wait([trial])

@@ -36,6 +36,9 @@ def cure(bench: Bench, culprits: Sequence[Culprit], variants: Sequence[Variant])
         for variant in variants:
             current = Cure(variant, 0)
             for culprit in culprits:
+                if current.cured and not culprit.survives_in(current.variant):  # an earlier rewrite took it along
+                    best = max(best, current := Cure(current.variant, current.cured + 1), key=lambda it: it.cured)
+                    continue
                 others = [name for other in culprits if other is not culprit for name in other.nodes]
                 if faster := _faster(bench, culprit, others, current.variant):
                     current = Cure(faster, current.cured + 1)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from buildprof.graph.variant import CannotSplit, Variant
 from buildprof.records.events import Blamed, Found
 from buildprof.records.findings import Bottleneck
@@ -62,7 +64,11 @@ class Inquiry:
     def bench(self, *, leave_time: bool) -> Bench:
         context, left = self._context, self._context.seconds_left
         share = max(left / 2, left - _BUDGETS_KEPT_FOR_A_CURE * context.budget) if leave_time else left
-        return Bench(context, self.attempt.settings, context.clock() + share)
+        settings = self.attempt.settings
+        if context.builder.kind == "tensorrt" and not self._broke and not settings.layer_precisions:
+            # In 16 bits, tuning matrix products adds half a minute to any probe, and drowns what it is to measure.
+            settings = replace(settings, fp16=False, bf16=False)
+        return Bench(context, settings, context.clock() + share)
 
     def probe(self, *, has_engine: bool) -> None:
         variant, result = self.attempt.variant, self.attempt.result

@@ -1,27 +1,28 @@
-"""Climbing a strategy's steps until a build fits the budget, and then looking for one that runs faster."""
+"""Climbing a strategy's steps until a build fits the budget."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from buildprof.graph.variant import CannotSplit, Variant
+from buildprof.graph.variant import Variant
 from buildprof.records.events import Found, StepSkipped
+from buildprof.records.timeline import Forecast
 from buildprof.records.trials import Role, Trial, TrialResult
 from buildprof.records.units import format_seconds
 
-from .context import Candidate, Context
+from .context import Candidate, Context, probably_past
 from .curing import cure
 from .failures import describe_failure, error_text
 from .forms import Forms, same_graph
+from .improving import look_for_a_faster_engine, wants_a_faster_engine
 from .inquiry import Attempt, Inquiry
 from .skipping import Skipper
-from .splitting import Splitter
+from .splitting import split
 from .standing import Standing
 from .strategy import Step
 
 _HEAD_START = 0.4  # of the budget: after this, a free job starts the next build in case the first misses
-_FAR_PAST_THE_BUDGET = 2
 _WHAT_IS_GIVEN_UP = {"shapes": "takes only the opt shapes", "precision": "computes in FP32, and so runs more slowly"}
 
 
@@ -34,6 +35,7 @@ class Ladder:
         self._skipper = Skipper(self.standing, forms, self._steps[0])
         self._started_early: dict[str, Future[TrialResult]] = {}
         self._tried: set[str] = set()
+        self._forecast: Forecast | None = None
 
     def climb(self) -> None:
         standing, only_to_offer = self.standing, []
@@ -53,12 +55,16 @@ class Ladder:
                 self._measure_for_offer(step)
         if standing.failed and not standing.best:
             self._context.emit(Found(describe_failure(standing.misses[-1].result, standing.misses[-1].variant.model)))
-        self._look_for_a_faster_engine()
+        look_for_a_faster_engine(self._skipper, self._steps, self._tried)
 
     def _skips(self, step: Step, later: Sequence[Step]) -> bool:
         early = self._started_early.get(step.name)
         if early and early.done():
             return False
+        ahead = next((it.name for it in later if it.name in self._started_early and it.set), None)
+        if step.optional and ahead:
+            self._context.emit(StepSkipped(step.name, f"'{ahead}' is building already, and an engine comes first"))
+            return True
         if reason := self._skipper.reason(step, later, started=early is not None):
             self._context.emit(StepSkipped(step.name, reason))
             self._stop_early_start(step.name)
@@ -69,9 +75,11 @@ class Ladder:
         trial = Trial(
             step.name, variant.whole().subject, context.settings_for(step), context.budget, role, cpu_bound=early
         )
-        return context.start(
-            trial, may_stop_early=any(map(self._could_follow, self._steps[self._steps.index(step) + 1 :]))
-        )
+        followed = any(map(self._could_follow, self._steps[self._steps.index(step) + 1 :]))
+        return context.start(trial, may_stop_early=followed, listener=self._hear)
+
+    def _hear(self, forecast: Forecast) -> None:
+        self._forecast = forecast
 
     def _could_follow(self, step: Step) -> bool:
         return step.action != "locate" and not self._skipper.ruled_out(step)
@@ -81,7 +89,7 @@ class Ladder:
         variant = self._forms.for_step(step, context)
         self._tried.add(step.name)
         trial = self._started_early.pop(step.name, None) or self._start(step, variant)
-        if step.model == "original":
+        if step is self._steps[0] and step.model == "original":
             self._start_early(later, beside=trial)
         result = context.result_of(trial)
         attempt = Attempt(variant, context.settings_for(step), result)
@@ -105,19 +113,27 @@ class Ladder:
             standing.misses.append(attempt)
 
     def _start_early(self, later: Sequence[Step], beside: Future[TrialResult]) -> None:
-        """On a GPU, the gate holds it back until the first build has gone quiet in the compiler."""
+        """Use a free job for the build that will be needed if the first one misses."""
         context = self._context
-        step = next(filter(self._could_follow, later), None)
-        if context.gate.jobs < 2 or step is None or not (step.only_simplifies or step.action == "roll"):
+        steps = list(filter(self._could_follow, later))
+        if context.gate.jobs < 2 or not steps:
             return
-        context.gate.wait([beside], _HEAD_START * context.budget)
-        while not (beside.done() or self._forms.prepared.done()):
+        head_start = context.clock() + _HEAD_START * context.budget
+        # On a GPU, the gate holds the first back until the build beside it has gone quiet in the compiler.
+        following = steps[0] if steps[0].only_simplifies or steps[0].action == "roll" else None
+        untimed = next((it for it in steps if it.action == "build" and it.set.get("optimization_level") == 0), None)
+        while (following or untimed) and not beside.done():
             context.gate.wait([beside], 0.1)
-        if beside.done():
-            return
-        variant = self._forms.for_step(step, context)
-        if not (self._forms.why_not_rolled if step.action == "roll" else same_graph(self._forms.original, variant)):
-            self._started_early[step.name] = self._start(step, variant, early=True)
+            if beside.done() or not self._forms.prepared.done():
+                continue
+            if untimed and self._forecast and probably_past(self._forecast, context.budget):
+                self._started_early[untimed.name] = self._start(untimed, self._forms.for_step(untimed, context))
+                return
+            if following and context.clock() >= head_start:
+                variant = self._forms.for_step(following, context)
+                if variant.rewrites if following.action == "roll" else not same_graph(self._forms.original, variant):
+                    self._started_early[following.name] = self._start(following, variant, early=True)
+                following = None
 
     def _stop_early_start(self, *names: str) -> None:
         for name in names:
@@ -143,7 +159,7 @@ class Ladder:
             reason = reason or "the deadline has passed"
         if inquiry and not reason:
             with self._context.dispensable("Probing"):
-                inquiry.probe(has_engine=fits)
+                inquiry.probe(has_engine=fits and not wants_a_faster_engine(self.standing))
         elif reason and not fits:
             self._context.emit(StepSkipped(step.name, reason))
 
@@ -165,22 +181,7 @@ class Ladder:
             self._context.emit(StepSkipped(step.name, "no rewrite made the culprit faster"))
 
     def _split(self, step: Step, later: Sequence[Step]) -> None:
-        context, standing = self._context, self.standing
-        splitter = Splitter(
-            context,
-            self._forms.for_step(step, context),
-            context.settings_for(step),
-            step.name,
-            whole_missed=bool(standing.misses),
-            compiled=standing.compiler_bound,
-        )
-        try:
-            standing.offer(splitter.search(standing.inquiry.located if standing.inquiry else None))
-        except CannotSplit as reason:
-            context.report("split_failed", f"The step '{step.name}' found no pieces that fit: {reason}.")
-        finally:
-            if not standing.fits:
-                standing.offer(splitter.over_budget)
+        split(self.standing, step, self._forms.for_step(step, self._context))
 
     def _measure_for_offer(self, step: Step) -> None:
         result = self._context.result_of(self._start(step, self._forms.for_step(step, self._context), "probe"))
@@ -190,27 +191,3 @@ class Ladder:
                 f"If that will do, add --allow {step.concedes}."
             )
             self._context.report("offer", message)
-
-    def _look_for_a_faster_engine(self) -> None:
-        """Go back up the ladder through the builds that were passed over, until one misses."""
-        context, standing = self._context, self.standing
-        if context.first or not (standing.fits and standing.best and standing.best.latency):
-            return
-        winner = next(step for step in self._steps if step.name == standing.best.step)
-        if not (winner.set or winner.action in ("roll", "split")):
-            return
-        estimate = standing.inquiry.bottleneck.estimated_seconds if standing.inquiry else None
-        for step in reversed(self._steps):
-            gives_up_less = self._steps.index(step) < self._steps.index(winner) or not step.set
-            if step.action != "build" or step.concedes or step.name in self._tried or not gives_up_less:
-                continue
-            hopeless = estimate and not step.set and estimate > _FAR_PAST_THE_BUDGET * context.budget
-            if hopeless or self._skipper.ruled_out(step) or self._skipper.repeats_a_miss(step):
-                continue
-            variant, settings = self._forms.for_step(step, context), context.settings_for(step)
-            result = context.result_of(
-                context.start(Trial(step.name, variant.whole().subject, settings, context.budget))
-            )
-            if not result.built:
-                return
-            standing.offer(Candidate(step.name, variant, settings, [variant.whole()], [result], jobs=1))

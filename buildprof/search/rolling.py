@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from buildprof.graph.pieces import Part
 from buildprof.graph.rewriting import rewritten
 from buildprof.graph.variant import CannotSplit, Variant
 from buildprof.records.units import format_bytes
@@ -14,6 +15,9 @@ def with_blocks_rolled(variant: Variant) -> Variant:
     """Raises CannotSplit, with the reason, unless the rolled blocks match the originals in onnxruntime."""
     if variant.model.weight_bytes > _MOST_WEIGHT_BYTES:
         raise CannotSplit(f"it has over {format_bytes(_MOST_WEIGHT_BYTES)} of weights, too many to stack")
+    whole = Part(variant.model, variant.profiles)
+    if variant.as_built(whole).model is not whole.model:
+        raise CannotSplit("--fp16 converts the model for this builder, and a Loop's body would stay FP32")
     planner = variant.planner
     repeat = max(planner.repeats, key=lambda it: it.stop - it.start, default=None)
     if repeat is None or repeat.stop - repeat.start < _LEAST_SHARE_IN_BLOCKS * planner.size:

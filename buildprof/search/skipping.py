@@ -71,7 +71,7 @@ class Skipper:
         if step.concedes == "shapes" and self.forms.pinned_profiles == self.forms.original.profiles:
             return "the shapes are fixed already"
         if not standing.misses:
-            wrong_as_given = standing.wrong and step.concedes != "precision"
+            wrong_as_given = standing.wrong and step.concedes != "precision" and not step.from_command
             return "the engine's outputs are wrong, and this would not change that" if wrong_as_given else None
         miss = standing.misses[-1]
         if miss.result.status == "failed":
@@ -82,7 +82,7 @@ class Skipper:
 
     def _may_cure_the_failure(self, step: Step) -> bool:
         miss = self.standing.misses[-1]
-        if step.action == "build" and "workspace_bytes" in step.set and miss.result.parsed:
+        if (step.from_command or (step.action == "build" and "workspace_bytes" in step.set)) and miss.result.parsed:
             return True
         model = miss.variant.model
         # The first tests need no wait for the simplifiers, so that a hopeless model ends at once.

@@ -17,11 +17,28 @@ from .context import Candidate, Context, wall_seconds
 from .failures import describe_failure
 from .locating.forecast import Forecast
 from .locating.located import Located
+from .standing import Standing
+from .strategy import Step
 
 _SLACK = 1.3  # pieces of one size differ in cost, so each may overrun its share of the budget by this much
 _ALIKE = 0.9  # pieces that share this much of their ops are taken to cost the same
 _GROWTH = 1.5  # a ForeignNode's cost goes with this power of its size; used only to choose which merges to try
 _FAILED_ROUNDS_ALLOWED = 2
+
+
+def split(standing: Standing, step: Step, variant: Variant) -> None:
+    context, had_engine = standing.context, standing.fits
+    splitter = Splitter(
+        context, variant, context.settings_for(step), step.name, bool(standing.misses), standing.compiler_bound
+    )
+    try:
+        standing.offer(splitter.search(standing.inquiry.located if standing.inquiry else None))
+    except CannotSplit as reason:
+        message = f"The step '{step.name}' found no pieces that fit: {reason}."
+        context.report("split_failed", message, "note" if had_engine else "warning")
+    finally:
+        if not standing.fits:
+            standing.offer(splitter.over_budget)
 
 
 @dataclass
@@ -43,14 +60,22 @@ class Splitter:
     def _jobs(self) -> int:
         return self.context.jobs_for(cpu_bound=self.compiled)
 
+    @property
+    def _on_a_shared_gpu(self) -> bool:
+        return self.compiled and self.context.builder.kind == "tensorrt"
+
     def _pieces(self, cuts: set[int]) -> list[Piece]:
-        return self.variant.pieces(cuts, entry_casts=self.compiled and self.context.builder.kind == "tensorrt")
+        return self.variant.pieces(cuts, entry_casts=self._on_a_shared_gpu)
 
     def search(self, located: Located | None) -> Candidate:
         """Verified pieces that fit the budget. Raises CannotSplit otherwise."""
         self.variant.check_runs()
         cuts: set[int] = set()
-        if located and located.healthy:
+        if self._on_a_shared_gpu and self._jobs > 2 and not (located and located.culprits):
+            # Each piece has a large fixed cost there, so one round with a piece for each job is quickest.
+            parts = min(self._jobs, self.context.max_pieces)
+            cuts.update(self.variant.planner.divide(0, len(self.variant.flow), parts))
+        elif located and located.healthy:
             forecast = Forecast(located, self.variant)
             cuts.update(forecast.cuts(self.context.budget, self._jobs, self.context.max_pieces))
             self._edges = forecast.edges

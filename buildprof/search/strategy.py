@@ -46,6 +46,11 @@ class Step(Struct, frozen=True, forbid_unknown_fields=True):
         return frozenset(work for reach in self.reaches for work in REACHED_WORK[reach])
 
     @property
+    def from_command(self) -> bool:
+        """Whether it tests a difference between two of the user's commands."""
+        return False
+
+    @property
     def only_simplifies(self) -> bool:
         return self.action == "build" and not (self.set or self.concedes or self.one_precision)
 

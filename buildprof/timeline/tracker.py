@@ -44,6 +44,7 @@ class Tracker:
         self._layer_count = 0
         self._copies = 0  # layers that are timed with the reformats
         self._uncompiled: dict[str, None] = {}  # TensorRT-RTX names its ForeignNodes first, and compiles them later
+        self._untimed = ""
         self._cache: dict[str, int] = {}
         self._cache_rejected = False
         self._errors: list[str] = []
@@ -170,6 +171,13 @@ class Tracker:
         elif kind == "compiled" and self.phase == COMPILING:
             self._phases.finish(COMPILING, now)
             ledger.layer = ""
+        elif kind == "untimed":  # classic TensorRT cannot time a Loop, and compiles it only with the engine
+            self._untimed = grammar.layer_name(text.partition(": Loop has")[0])
+        elif kind == "generating" and self._untimed:
+            ledger.enter(self._untimed, "compiler", now)
+        elif kind == "generated" and self._untimed:
+            ledger.leave(now)
+            self._untimed = ""
         elif kind == "profile":
             ledger.leave(now)
             ledger.stage = "other_tactics"

@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
-from buildprof.engines.user_inputs import read_inputs
+from buildprof.engines.user_inputs import read_samples
 from buildprof.graph.half import has_half
 from buildprof.graph.loading import graph_digest, load_model
 from buildprof.graph.model import Model
@@ -37,9 +37,9 @@ from buildprof.search.failures import describe_failure
 
 from .delivery import deliver, report_cache_use
 from .proof import WHEN_ENGINES_ARE_WRONG, Proof
-from .request import StrPath
 from .result import Result
 from .session import Job, Session, check_positive, check_tolerance, memory_limit, session
+from .starting import StrPath
 
 
 def build(
@@ -84,7 +84,7 @@ def build(
     with closing(Workers(choice)) as workers:
         source = _source_model(stored, path, model)
         profiles, _ = complete_profiles(source, stored.profiles)
-        feeds = [] if inputs is None else read_inputs(Path(inputs), source, profiles)
+        samples = read_samples(source, profiles, inputs)
         info = workers.builder(began + (seconds or math.inf))
         job = Job(
             "build",
@@ -101,7 +101,7 @@ def build(
         )
         workers.keep_ready(min(job.jobs, len(stored.pieces)))
         with session(job, workers, Path(out), progress=progress, overwrite=overwrite, keep=(path,)) as run:
-            run.journal.emit(RunFinished(_replay(run, stored, path, Proof(run, feeds, tolerance))))
+            run.journal.emit(RunFinished(_replay(run, stored, path, Proof(run, samples, tolerance))))
     assert run.result
     return run.result
 

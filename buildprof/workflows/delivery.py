@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from buildprof.commandlines.writing import equivalent_commands
 from buildprof.engines.bindings import compare_bindings, model_bindings
+from buildprof.engines.manifest import write_deployment
 from buildprof.graph.dataflow import shape_inputs
 from buildprof.graph.loading import graph_digest
 from buildprof.graph.model import Model, dims_of
@@ -92,8 +93,10 @@ def deliver(session: Session, winner: Candidate, cuts: tuple[str, ...] | None = 
         round(seconds + saved, 3) if warm else None,
         _commands(session, winner, settings, delivered),
     )
+    bindings = [result.bindings for result in winner.results]
+    findings = write_deployment(root, job.model, job.builder, delivery, winner.pieces, bindings)
     session.journal.emit(Delivered(delivery))
-    for finding in _binding_findings(job.model, winner):
+    for finding in (*findings, *_binding_findings(job.model, winner)):
         session.journal.emit(Found(finding))
 
 
@@ -105,9 +108,8 @@ def _binding_findings(model: Model, winner: Candidate) -> list[Finding]:
         return []
     if len(winner.results) > 1:
         written = {it.name for it in reported if it.mode == "output"}
-        outer = {
-            it.name: it for it in reported if (it.name in outputs if it.mode == "output" else it.name not in written)
-        }
+        inner = {(name, "input") for name in written} | {(name, "output") for name in written - outputs}
+        outer = {it.name: it for it in reported if (it.name, it.mode) not in inner}
         order = {it.name: place for place, it in enumerate(model_bindings(model))}
         reported = sorted(outer.values(), key=lambda it: order.get(it.name, len(order)))
     return list(compare_bindings(model, reported, winner.variant.profiles).findings)
@@ -126,6 +128,29 @@ def _commands(
         )
         commands = {tool: (*commands.get(tool, ()), command) for tool, command in by_tool.items()}
     return commands
+
+
+def save_as_the_command_asked(session: Session, path: Path, *, overwrite: bool) -> None:
+    delivery = session.journal.run.delivery
+    if delivery is None:
+        return
+    engine, problem = session.folder.root / delivery.pieces[0].engine, ""
+    if len(delivery.pieces) > 1:
+        problem = f"there are {len(delivery.pieces)} engines"
+    elif path.exists() and not (overwrite and path.is_file() and not path.samefile(session.job.model.source)):
+        problem = "it exists; --overwrite replaces an engine there"
+    elif not path.parent.is_dir():
+        problem = "its folder does not exist here"
+    else:
+        try:
+            copy_file(engine, path)
+        except OSError as error:
+            problem = error.strerror or "it cannot be written"
+    if problem:
+        finding = Finding("engine_not_saved", f"{path.name}, which the command names, was not written: {problem}.")
+    else:
+        finding = Finding("engine_saved", f"The engine is also in {path.name}, as the command asked.", "note")
+    session.journal.emit(Found(finding))
 
 
 def report_cache_use(session: Session) -> None:

@@ -9,25 +9,32 @@ from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
 
-from buildprof.engines.user_inputs import read_inputs
+from msgspec.structs import replace
+
+from buildprof.builder.workers import BuilderChoice
+from buildprof.engines.proving import Timing
+from buildprof.engines.user_inputs import read_samples
 from buildprof.graph.simplifiers import SIMPLIFIERS
 from buildprof.graph.variant import Variant
 from buildprof.records.events import Found, Outcome, RunFinished
+from buildprof.records.findings import Finding
 from buildprof.records.folder import RunFolder, default_folder
 from buildprof.records.settings import Settings
 from buildprof.records.shapes import Profile, ShapeFlag, parse_profiles
+from buildprof.records.trials import Trial, TrialResult
 from buildprof.records.units import format_seconds
-from buildprof.search.context import Context
+from buildprof.search.context import Context, clearly_past
 from buildprof.search.forms import Forms
 from buildprof.search.ladder import Ladder
 
-from .delivery import Deliverer, report_cache_use
+from .delivery import Deliverer, report_cache_use, save_as_the_command_asked
 from .outlining import record_outline
 from .proof import WHEN_ENGINES_ARE_WRONG, Proof
 from .reproducer import write_reproducer
-from .request import Request, StrPath
+from .request import Request
 from .result import Result
 from .session import Session, check_tolerance, session
+from .starting import StrPath, starting_point
 
 DEFAULT_MAX_PIECES = 64
 _MEASURE_AHEAD_AFTER = 0.6  # of the budget
@@ -35,7 +42,7 @@ _PREPARATION_SHARE, _SHORTEST_PREPARATION = 0.25, 30.0
 
 
 def diagnose(
-    model: StrPath,
+    model: StrPath | None = None,
     *,
     out: StrPath | None = None,
     budget: str | float = "10m",
@@ -64,6 +71,8 @@ def diagnose(
     inputs: StrPath | None = None,
     tolerance: float | None = None,
     cold: bool = False,
+    command: str | Sequence[str] | None = None,
+    log: StrPath | None = None,
 ) -> Result:
     """Search for a build of `model` that fits `budget`, and write the engines, a recipe and reports to `out`.
 
@@ -71,37 +80,37 @@ def diagnose(
     a list of shape texts. Bad input raises InputError. Not finding an engine raises nothing: see `Result.outcome`.
     """
     check_tolerance(tolerance)
+    choice = BuilderChoice.of(builder, builder_python, target, device)
+    profiles = parse_profiles(shapes, min_shapes, opt_shapes, max_shapes)
+    start = starting_point(model, command, log, settings, profiles, choice, strategy)
     request = Request.of(
-        model,
-        budget=budget,
-        deadline=deadline,
-        given=parse_profiles(shapes, min_shapes, opt_shapes, max_shapes),
-        settings=settings,
-        strategy=strategy,
-        allow=allow,
-        max_pieces=max_pieces,
-        jobs=jobs,
-        memory=memory,
+        start, budget=budget, deadline=deadline, allow=allow, max_pieces=max_pieces, jobs=jobs, memory=memory
     )
-    folder = Path(out) if out is not None else default_folder(request.model.stem, existing=resume or overwrite)
-    RunFolder(folder).check_free(resume=resume, overwrite=overwrite, inputs=[request.model])
-    with closing(request.start_workers(builder, builder_python, target, device)) as workers:
+    folder = Path(out) if out is not None else default_folder(start.model.stem, existing=resume or overwrite)
+    keep = tuple(Path(path) for path in (log, inputs, start.test_run.test_file) if path)
+    RunFolder(folder).check_free(resume=resume, overwrite=overwrite, inputs=[start.model, *keep])
+    with closing(request.start_workers()) as workers:
         job, findings = request.job(workers, cold=cold)
-        feeds = [] if inputs is None else read_inputs(Path(inputs), job.model, job.profiles)
-        with session(job, workers, folder, progress=progress, overwrite=overwrite, resume=resume) as run:
+        samples = read_samples(job.model, job.profiles, inputs, start.test_run.test_file)
+        with session(job, workers, folder, progress=progress, overwrite=overwrite, resume=resume, keep=keep) as run:
             for finding in findings:
                 run.journal.emit(Found(finding))
-            proof = Proof(run, feeds, tolerance)
-            _search(run, request, proof, simplify=simplify, locate=locate, first=first, random_weights=random_weights)
+            proof = Proof(run, samples, tolerance, Timing(start.test_run.iterations, start.test_run.cuda_graph))
+            outcome = _search(
+                run, request, proof, simplify=simplify, locate=locate, first=first, random_weights=random_weights
+            )
+            if start.engine:
+                save_as_the_command_asked(run, start.engine, overwrite=overwrite)
+            run.journal.emit(RunFinished(outcome))
     assert run.result
     return run.result
 
 
 def _search(
     run: Session, request: Request, proof: Proof, *, simplify: bool, locate: bool, first: bool, random_weights: bool
-) -> None:
+) -> Outcome:
     job = run.job
-    wants_simplified = simplify and any(step.model == "simplified" for step in request.strategy.steps)
+    wants_simplified = simplify and any(step.model == "simplified" for step in request.start.strategy.steps)
     seconds = max(_PREPARATION_SHARE * request.deadline, _SHORTEST_PREPARATION)
 
     def prepare(profiles: tuple[Profile, ...]) -> Variant:
@@ -112,6 +121,8 @@ def _search(
         threading.Thread(target=_prepare, args=(forms,), daemon=True).start()
     else:
         forms.prepared.set_result(forms.original)
+    if request.start.logged:
+        _adopt(run, request.start.logged, forms.original)
     context = Context(
         run.gate,
         job.builder,
@@ -126,7 +137,7 @@ def _search(
         proof.check,
         deliver := Deliverer(run),
     )
-    ladder = Ladder(context, request.strategy.steps, forms)
+    ladder = Ladder(context, request.start.strategy.steps, forms)
     standing = ladder.standing
     # Once a miss looks possible, find the shapes that probes will need.
     measuring = threading.Timer(_MEASURE_AHEAD_AFTER * job.budget, _measure_ahead, [forms.original])
@@ -152,7 +163,19 @@ def _search(
         context.report(
             "deadline_reached", f"The deadline of {deadline} ended the search. --resume with a longer one goes on."
         )
-    run.journal.emit(RunFinished(outcome))
+    return outcome
+
+
+def _adopt(run: Session, logged: TrialResult, original: Variant) -> None:
+    """The gate will answer the first trial from the log, if that shows it to be past the budget."""
+    job, forecast = run.job, logged.timeline.forecast
+    doomed = forecast is not None and clearly_past(forecast, job.budget)
+    if logged.status in ("built", "stopped") and (logged.seconds >= job.budget or doomed):
+        trial = Trial("as given, from the log", original.whole().subject, job.settings, job.budget)
+        overran = logged.seconds >= job.budget
+        run.gate.adopt(trial, replace(logged, status="timeout" if overran else "stopped", doomed=not overran))
+        message = f"The log's build ran for {format_seconds(logged.seconds)} and cannot fit, so it was not repeated."
+        run.journal.emit(Found(Finding("trial_from_log", message, "note")))
 
 
 def _prepare(forms: Forms) -> None:

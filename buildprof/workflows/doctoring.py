@@ -82,7 +82,7 @@ def describe_driver() -> Driver:
     if cuda is None or cuda.cuDriverGetVersion(ctypes.byref(version)):
         return Driver()
     major, minor = divmod(version.value // 10, 100)
-    return Driver(f"{major}.{minor}", tuple(FoundGpu(*gpu) for gpu in visible_gpus()))
+    return Driver(f"{major}.{minor}", tuple(FoundGpu(gpu.name, gpu.target) for gpu in visible_gpus()))
 
 
 def _version_of(package: str) -> str | None:

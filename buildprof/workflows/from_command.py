@@ -61,6 +61,10 @@ class CommandJob:
 class _Swap(Step, frozen=True):
     """A step that takes settings from the user's second command, so it may also raise one that the first lowered."""
 
+    @property
+    def from_command(self) -> bool:
+        return True
+
     def changes(self, base: Settings, builder: BuilderInfo) -> dict[str, Any]:
         return {name: it for name, it in self.set.items() if it != getattr(base, name) and name not in builder.lacks}
 

@@ -34,7 +34,7 @@ def plan(request: Request, workers: Workers) -> dict[str, Any]:
             "reaches": step.reaches,
             "skipped": cannot_apply(step, job.builder, job.settings, request.max_pieces, first=not index),
         }
-        for index, step in enumerate(request.strategy.steps)
+        for index, step in enumerate(request.start.strategy.steps)
     ]
     splits: list[dict[str, Any]] = []
     cannot_split = None
@@ -46,7 +46,7 @@ def plan(request: Request, workers: Workers) -> dict[str, Any]:
     data: dict[str, Any] = msgspec.to_builtins(
         {
             "schema": 1,
-            "model": str(request.model),
+            "model": str(request.start.model),
             "nodes": job.model.size,
             "builder": str(job.builder),
             "budget_seconds": job.budget,

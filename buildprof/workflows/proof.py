@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from buildprof.engines.accuracy import tolerance_for
 from buildprof.engines.cases import Case, given_case, sample_points, sampled_case
 from buildprof.engines.proving import Timing, prove
-from buildprof.engines.user_inputs import within
-from buildprof.graph.reference import Arrays
+from buildprof.engines.user_inputs import Sample, within
 from buildprof.records.checks import EngineCheck
 from buildprof.records.events import Checked
 from buildprof.search.context import Candidate
@@ -28,18 +27,20 @@ _COMPILED_AT_RUN_TIME = "TensorRT-RTX compiles kernels when an engine is first l
 
 
 class Proof:
-    def __init__(self, run: Session, inputs: Sequence[Arrays] = (), tolerance: float | None = None) -> None:
-        self._run, self._tolerance = run, tolerance
+    def __init__(
+        self, run: Session, inputs: Sequence[Sample] = (), tolerance: float | None = None, timing: Timing | None = None
+    ) -> None:
+        self._run, self._tolerance, self._timing = run, tolerance, timing or Timing()
         self._cases: Future[list[Case]] = Future()
         if not run.job.builder.cannot_run:  # beside the first build, which needs nothing from it
             threading.Thread(target=self._make_cases, args=(inputs,), daemon=True).start()
 
-    def _make_cases(self, inputs: Sequence[Arrays]) -> None:
+    def _make_cases(self, inputs: Sequence[Sample]) -> None:
         job = self._run.job
         try:
             workshop = self._run.workshop()
             seconds = _SECONDS_FOR_A_REFERENCE
-            cases = [given_case(job.model, feeds, workshop, seconds) for feeds in inputs]
+            cases = [given_case(job.model, sample, workshop, seconds) for sample in inputs]
             for point in sample_points(job.profiles)[: 1 if inputs else None]:
                 # Beside the user's own inputs, random ones serve only to time an engine whose shapes were pinned.
                 cases.append(sampled_case(job.model, point, workshop, 0.0 if inputs else seconds))
@@ -72,7 +73,7 @@ class Proof:
         cases = [case for case in self._cases.result() if within(case.shapes, candidate.variant.profiles)]
         plans = [run.folder.trial_engine(result.number) for result in candidate.results]
         tolerance = tolerance_for(job.settings, job.model) if self._tolerance is None else self._tolerance
-        return prove(run.gate.ask_alone, candidate.step, plans, job.model, cases, tolerance, Timing())
+        return prove(run.gate.ask_alone, candidate.step, plans, job.model, cases, tolerance, self._timing)
 
 
 def _unloadable_here(candidate: Candidate) -> str:

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import get_args
 
-from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
+from buildprof.builder.workers import Workers
 from buildprof.graph.loading import load_model
 from buildprof.graph.profiles import complete_profiles
 from buildprof.records.errors import InputError, suggest
 from buildprof.records.findings import Finding
-from buildprof.records.settings import Settings, ready_to_build
-from buildprof.records.shapes import Profile
+from buildprof.records.settings import ready_to_build
 from buildprof.records.units import parse_duration
-from buildprof.search.strategy import Concession, Strategy, load_strategy
+from buildprof.search.strategy import Concession
 
 from .session import Job, check_positive, default_jobs, memory_limit
+from .starting import Start
 
-StrPath = str | os.PathLike[str]
 _BUDGETS_IN_A_DEADLINE, _SHORTEST_DEADLINE = 4, 120.0
 _SHORTEST_START = 30.0
 
@@ -30,13 +27,9 @@ _SHORTEST_START = 30.0
 class Request:
     """The arguments that can be checked without the model or a builder."""
 
-    model: Path
+    start: Start
     budget: float
     deadline: float
-    given: list[Profile]
-    settings: Settings
-    strategy_name: str
-    strategy: Strategy
     allowed: frozenset[str]
     max_pieces: int
     jobs: int | None
@@ -45,13 +38,10 @@ class Request:
 
     @staticmethod
     def of(
-        model: StrPath,
+        start: Start,
         *,
         budget: str | float,
         deadline: str | float | None,
-        given: list[Profile],
-        settings: Settings | None,
-        strategy: StrPath,
         allow: str | Sequence[str],
         max_pieces: int,
         jobs: int | None,
@@ -60,15 +50,12 @@ class Request:
         check_positive(jobs, "--jobs")
         check_positive(max_pieces, "--max-pieces")
         seconds = parse_duration(budget, "--budget")
-        default_deadline = max(_BUDGETS_IN_A_DEADLINE * seconds, _SHORTEST_DEADLINE)
+        comparisons = sum(step.from_command for step in start.strategy.steps)
+        default_deadline = max((_BUDGETS_IN_A_DEADLINE + comparisons) * seconds, _SHORTEST_DEADLINE)
         return Request(
-            Path(model),
+            replace(start, settings=ready_to_build(start.settings)),
             seconds,
             default_deadline if deadline is None else parse_duration(deadline, "--deadline"),
-            given,
-            ready_to_build(settings or Settings()),
-            os.fspath(strategy),
-            load_strategy(os.fspath(strategy)),
             _concessions(allow),
             max_pieces,
             jobs,
@@ -76,32 +63,29 @@ class Request:
             time.monotonic(),
         )
 
-    def start_workers(
-        self, builder: str, python: StrPath | None, target: str | Sequence[str] | None, device: int | None
-    ) -> Workers:
-        interpreter = None if python is None else os.fspath(python)
-        return Workers(BuilderChoice(builder, interpreter, parse_targets(target), device, self.settings.plugins))
+    def start_workers(self) -> Workers:
+        return Workers(replace(self.start.choice, plugins=self.start.settings.plugins))
 
     def job(self, workers: Workers, *, cold: bool = False) -> tuple[Job, list[Finding]]:
         """The model is loaded while the builder starts, so that a bad one is reported without that wait."""
-        model = load_model(self.model)
-        profiles, findings = complete_profiles(model, self.given)
+        model = load_model(self.start.model)
+        profiles, findings = complete_profiles(model, self.start.profiles)
         builder = workers.builder(self.began + max(self.deadline, _SHORTEST_START))
         job = Job(
             "diagnose",
             model,
             profiles,
-            self.settings,
+            self.start.settings,
             builder,
             self.budget,
             self.deadline,
             self.began,
             self.jobs or default_jobs(builder),
             self.memory,
-            self.strategy_name,
+            self.start.strategy_name,
             cold,
         )
-        return job, findings
+        return job, [*self.start.findings, *findings]
 
 
 def _concessions(allow: str | Sequence[str]) -> frozenset[str]:

@@ -16,7 +16,7 @@ from buildprof.builder.workers import BuilderChoice, Workers
 from buildprof.engines.accuracy import tolerance_for
 from buildprof.engines.cases import Case, given_case, sample_points, sampled_case
 from buildprof.engines.proving import Timing, actual_outputs, prove
-from buildprof.engines.user_inputs import read_inputs, save_outputs, within
+from buildprof.engines.user_inputs import read_samples, save_outputs, within
 from buildprof.graph.loading import load_model
 from buildprof.graph.model import Model
 from buildprof.graph.variant import Workshop
@@ -89,8 +89,8 @@ def _model_of(run: Delivered, given: Path | None) -> Model:
 
 
 def _cases(model: Model, profiles: Sequence[Profile], feeding: Feeding, workshop: Workshop) -> list[Case]:
-    if feeding.inputs:
-        return [given_case(model, it, workshop, math.inf) for it in read_inputs(feeding.inputs, model, profiles)]
+    if samples := read_samples(model, profiles, feeding.inputs, feeding.test_file):
+        return [given_case(model, sample, workshop, math.inf) for sample in samples]
     points = [_point(feeding.shapes, profiles)] if feeding.shapes else sample_points(profiles)
     return [sampled_case(model, point, workshop, math.inf) for point in points]
 

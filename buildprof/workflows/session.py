@@ -45,8 +45,7 @@ from .result import Result
 _SECONDS_FOR_THE_REPORT = 1.5
 _SHARE_OF_FREE_MEMORY = 0.9
 _MOST_DEFAULT_JOBS = 8
-_MOST_JOBS_ON_A_GPU = 4
-_MEMORY_FOR_A_CLASSIC_JOB = 16 << 30
+_MEMORY_FOR_A_CLASSIC_JOB = 9 << 30  # twice what starting the builder takes
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,8 @@ def default_jobs(builder: BuilderInfo) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if builder.kind == "rtx":
         return min(cores, _MOST_DEFAULT_JOBS)
-    sharing = min(cores // 2, psutil.virtual_memory().available // _MEMORY_FOR_A_CLASSIC_JOB, _MOST_JOBS_ON_A_GPU)
+    memory = min(psutil.virtual_memory().available, builder.gpu_memory)
+    sharing = min(cores // 2, memory // _MEMORY_FOR_A_CLASSIC_JOB, _MOST_DEFAULT_JOBS)
     return max(1, len(builder.gpus), sharing)
 
 

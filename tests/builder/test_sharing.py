@@ -17,6 +17,8 @@ def at_once():
     ("holder", "comer", "admitted"),
     [
         (Claim(), Claim(), False),
+        (Claim(), Claim(times_nothing=True), True),
+        (Claim(alone=True), Claim(times_nothing=True), False),
         (Claim(), Claim(shares=True), False),
         (Claim(shares=True), Claim(), False),
         (Claim(shares=True), Claim(shares=True), True),

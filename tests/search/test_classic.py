@@ -1,5 +1,7 @@
 """The policy for builders that time tactics on a GPU, and whose engines can be run."""
 
+from concurrent.futures import Future
+
 import onnx
 import pytest
 from msgspec.structs import replace
@@ -7,6 +9,7 @@ from msgspec.structs import replace
 from buildprof import Settings
 from buildprof.examples.catalogue import plain_transformer
 from buildprof.records.checks import EngineCheck
+from buildprof.records.timeline import Forecast
 from buildprof.search.strategy import Step, load_strategy
 from tests.search.scripted import CLASSIC, Climb, ScriptedGate
 from tests.support import mlp, model_of
@@ -107,3 +110,29 @@ def test_only_pieces_that_compile_share_a_gpu(variant_of, work, jobs, cast):
     best = Climb(gate, variant_of(model_of(mlp, 32)), builder=replace(CLASSIC, gpus=(0, 1)), steps=steps).best
     assert best.jobs == jobs and {trial.cpu_bound for trial in gate.trials[1:]} == {cast}
     assert (onnx.load(best.pieces[1].subject.path).graph.node[0].op_type == "Cast") == cast
+
+
+class SlowToEnd(ScriptedGate):
+    """The first build is still running when its forecast is heard, and ends at the third look."""
+
+    looks = 0
+
+    def start(self, trial, stop_early=None):
+        future = super().start(trial, stop_early)
+        if len(self.trials) > 1:
+            return future
+        stop_early(Forecast(130, 40, 20 / 130, {"reformat": 130}))
+        self._result, self._first = future.result(), Future()
+        return self._first
+
+    def wait(self, trials, seconds=None):
+        self.looks += 1
+        if not self._first.done() and (self.looks == 3 or seconds is None):
+            self._first.set_result(self._result)
+
+
+@pytest.mark.parametrize(("jobs", "second"), [(2, "level 0"), (1, "fewer tactics")])
+def test_a_free_job_starts_level_0_once_a_miss_is_likely(variant, jobs, second):
+    gate = SlowToEnd(by_level({None: 130, 0: 5}), "reformat", jobs)
+    climb = Climb(gate, variant, budget=100, deadline=10000)
+    assert gate.labels()[:2] == ["as given", second] and climb.best.step in gate.labels()[1:]

@@ -177,7 +177,7 @@ def test_a_change_of_contract_is_offered_but_applied_only_if_allowed(variant_of)
     offered = Climb(gate, variant, steps=steps)
     assert offered.best is None and "--allow shapes" in offered.findings["offer"]
     allowed = Climb(gate, variant, steps=steps, allowed=frozenset({"shapes"}))
-    assert allowed.ladder.fits and "contract_changed" in allowed.findings
+    assert allowed.standing.fits and "contract_changed" in allowed.findings
 
 
 @pytest.mark.parametrize(

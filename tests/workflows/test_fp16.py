@@ -54,6 +54,9 @@ def test_a_chain_is_converted_and_build_repeats_it_on_new_weights(saved, tmp_pat
     settings = buildprof.Settings(fp16=True)
     first = buildprof.diagnose(model, out=tmp_path / "run", settings=settings, strategy=tmp_path / "split.toml")
     assert len(first.engines) > 1
+    pieces = json.loads((first.folder / "manifest.json").read_bytes())["pieces"]
+    assert {(it["bindings_from"], it["inputs"][0]["dtype"]) for it in pieces} == {("builder", "float32")}
+    assert (first.folder / "triton/model-piece-1/1/model.plan").read_bytes() == first.engines[0].read_bytes()
     assert_half(first, model)
     assert_half(buildprof.build(first.folder, out=tmp_path / "again"), model)
     retrained = saved(wide_mlp(seed=1), "retrained.onnx")

@@ -14,6 +14,7 @@ from .probes import OUT_OF_PROPORTION, OutOfTime, Prober, in_parallel
 from .segments import BLOCK, Segment
 from .survey import BLATANT, SHARE_OF_BUDGET_THAT_MATTERS, STEEP, TILE, Cost, Survey
 
+_TWICE = 2
 _STEPS_OF_A_LOOP = 16
 _PARTS_OF_A_BLOCK = 4
 _FEWEST_STEPS_TO_CLEAR = 4
@@ -75,6 +76,9 @@ class Locator:
             return True
         # What is most of the model cannot be out of proportion to it merely for being dear.
         share = len(cost.positions) / len(self._structure.order)
+        steep_and_dear = cost.growth.power >= STEEP and cost.seconds >= max(half_of_all, self._whole_seconds)
+        if steep_and_dear and cost.period < BLOCK and share <= 0.9 and excess >= _TWICE:
+            return True
         stands_out = share <= 0.5 or cost.collector is not None or (share <= 0.9 and cost.growth.power >= STEEP)
         return excess >= OUT_OF_PROPORTION and stands_out
 

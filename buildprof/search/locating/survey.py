@@ -163,7 +163,11 @@ class Survey:
         points = sorted([*earlier, point])
         steep = Growth(tuple(points), self._noise).power >= STEEP
         blatant = point.seconds >= BLATANT * self._prober.healthy(segment.steps(0, point.count))
-        return steep and not (blatant or point.at_least) and self._next_count(points, segment) is None
+        return (
+            steep
+            and not (blatant or point.at_least or point.seconds > self._short)
+            and self._next_count(points, segment) is None
+        )
 
     def _next_count(self, points: list[Point], segment: Segment) -> int | None:
         timed = [point for point in points if not point.at_least]
@@ -171,7 +175,9 @@ class Survey:
         if not timed:
             return (ceiling or 0) // 3 or (1 if ceiling == 2 else None)
         top = timed[-1]
-        if top.seconds < min(self.longest, self.limit(segment.steps(0, top.count))) / 3 and top.count < segment.count:
+        # Below a count that timed out, each further guess may cost a whole limit, so less is enough.
+        enough = min(self.longest, self.limit(segment.steps(0, top.count))) / (3 if ceiling is None else 5)
+        if top.seconds < enough and top.count < segment.count:
             if ceiling is None:
                 return min(segment.count, top.count * (3 if top.seconds < 2 * self._noise else 2))
             if ceiling - top.count > max(1, top.count // 8):
