@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .records.errors import InputError
     from .records.settings import Settings
     from .workflows.building import build
+    from .workflows.comparing import compare
     from .workflows.diagnosing import diagnose
     from .workflows.explaining import explain
     from .workflows.inspecting import inspect
@@ -28,6 +29,7 @@ __all__ = [
     "Settings",
     "__version__",
     "build",
+    "compare",
     "diagnose",
     "explain",
     "explain_log",
@@ -39,6 +41,7 @@ _HOMES = {
     "InputError": "records.errors",
     "Settings": "records.settings",
     "build": "workflows.building",
+    "compare": "workflows.comparing",
     "diagnose": "workflows.diagnosing",
     "Engines": "workflows.loading",
     "explain": "workflows.explaining",

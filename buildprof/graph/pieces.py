@@ -48,8 +48,8 @@ def with_concats_trimmed(part: Part) -> Part:
 def with_entry_casts(part: Part) -> Part:
     """Each FP32 input goes through a Cast to FP32.
 
-    Classic TensorRT gives its graph compiler only graphs with an op that needs it, as a Cast does. Without one, the
-    middle of a transformer is built layer by layer, which takes far longer and says nothing about the whole.
+    TensorRT 8.6 has been seen to build the middle layers of a transformer op by op, which takes far longer than its
+    graph compiler does. With a Cast in front, whole layers went to the compiler.
     """
     proto = copy_of(part.model.proto)
     graph, casts = proto.graph, []

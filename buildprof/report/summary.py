@@ -19,7 +19,6 @@ from buildprof.records.settings import describe
 from buildprof.records.timeline import WORK_NAMES
 from buildprof.records.units import counted, figure, format_seconds
 
-from .phrases import STATUS_WORDS as STATUS_WORDS
 from .phrases import basis_of, describe_check, forecast_of, format_latency, status_of, time_of
 
 ADVICE_ON_A_CULPRIT = "slow_region"  # the code of the note that matters most

@@ -19,6 +19,7 @@ from .layer_nodes import with_model_nodes
 _SEPARATORS = re.compile(r"[\s,()\[\]{}'\"|]+|\.\.\.")
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WEIGHT_CARRIERS = ("Constant", "Identity")
+_LONGEST_NAME = 120
 _SHARE_TO_NAME = 0.8  # the slowest nodes that together took this much of the tactic time
 
 
@@ -59,12 +60,16 @@ def blame(
         explanation = (
             f"{timeline.share(*TACTIC_WORK):.0%} of the time went into timing tactics; the most went into "
             f"{WORK_NAMES[main]}. "
-            f"The slowest layer was {layer.name[:200]} ({format_seconds(layer.seconds)})."
+            f"The slowest layer was {_shortened(layer.name)} ({format_seconds(layer.seconds)})."
         )
         nodes = tuple(dict.fromkeys(name for node in _slowest(by_node) for name in origins.get(node, ())))
         return replace(found, verdict="layers", nodes=nodes, explanation=explanation)
     silent = ", and the log names no op inside one" if main == "compiler" else ""
     return replace(found, explanation=f"{where}{silent}.{_recompiled(timeline)}")
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME // 2]} ... {name[-_LONGEST_NAME // 2 :]}"
 
 
 def _the_log_says_enough(timeline: Timeline) -> bool:

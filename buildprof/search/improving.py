@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from msgspec.structs import replace
+
 from buildprof.records.trials import Trial
 
 from .context import Candidate
@@ -31,6 +33,9 @@ def look_for_a_faster_engine(skipper: Skipper, steps: Sequence[Step], tried: Col
     elif (winner.set or winner.action == "split") and not winner.from_command:
         passed_over = [it for it in steps[:place] if it.action == "build" and not it.concedes and it.name not in tried]
         _climb_back(skipper, passed_over)
+        if standing.best.step == winner.name and winner.set.get("optimization_level") == 0 and winner.action == "build":
+            # The first tactic that runs is often an FP32 one.
+            _climb_back(skipper, [replace(winner, name=f"{winner.name} in one precision", one_precision=True)])
 
 
 def _climb_back(skipper: Skipper, steps: Sequence[Step]) -> None:

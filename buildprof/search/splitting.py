@@ -29,7 +29,13 @@ _FAILED_ROUNDS_ALLOWED = 2
 def split(standing: Standing, step: Step, variant: Variant) -> None:
     context, had_engine = standing.context, standing.fits
     splitter = Splitter(
-        context, variant, context.settings_for(step), step.name, bool(standing.misses), standing.compiler_bound
+        context,
+        variant,
+        context.settings_for(step),
+        step.name,
+        bool(standing.misses),
+        standing.compiler_bound,
+        had_engine,
     )
     try:
         standing.offer(splitter.search(standing.inquiry.located if standing.inquiry else None))
@@ -49,6 +55,7 @@ class Splitter:
     label: str
     whole_missed: bool
     compiled: bool = False  # the whole model's time went into a ForeignNode
+    one_round: bool = False  # there is an engine already, and finer pieces would only run more slowly than it
     over_budget: Candidate | None = None  # the quickest full set of engines that did not fit
     _results: dict[str, TrialResult] = field(default_factory=dict)
     _too_slow: list[tuple[Piece, float]] = field(default_factory=list)  # with a lower bound on its time
@@ -91,6 +98,8 @@ class Splitter:
                 self._keep_if_quickest(candidate)
             if self.context.seconds_left <= 0:
                 raise CannotSplit("the deadline came first")
+            if self.one_round:
+                raise CannotSplit(f"{counted(len(pieces), 'piece')} do not build within the budget")
             failed = [(piece, it) for piece, it in zip(pieces, results, strict=True) if it and it.status == "failed"]
             if failed:
                 if (failed_rounds := failed_rounds + 1) > _FAILED_ROUNDS_ALLOWED:
@@ -149,6 +158,8 @@ class Splitter:
         """A piece's share of what the built pieces leave of the budget."""
         budget, jobs = self.context.budget, self._jobs
         if len(pieces) >= self.context.max_pieces or not self._can_divide(pieces[at].span):
+            return budget
+        if self._on_a_shared_gpu and jobs > 2:  # much of a piece's time is fixed there, and no cut would reduce it
             return budget
         spent = sum(result.seconds for result in results if result and result.built)
         unbuilt = sum(

@@ -20,6 +20,7 @@ from buildprof.records.timeline import Forecast, Work
 from .network import ParsedNetwork
 
 _LAYERS_FOR_A_RATE = 3
+_OVERRUN = 2
 _LAYERS_TO_TRUST_A_RATE = 8
 _TRUSTED_SHARE = 0.5  # of the work that is expected, what `at_least` counts on
 _REFORMATS_PER_COMBINATION = 3  # a tensor is converted between pairs of formats; most pairs come from the cache
@@ -170,6 +171,8 @@ class Progress:
             if search.combinations < 2:
                 return None
             each = (search.combination_start - search.start) / (search.combinations - 1)
+            if now - search.combination_start > _OVERRUN * each:  # the earlier ones were no guide to this one
+                return None
             untried = len(self._precisions) - len(search.precisions)
             return max(0.0, each - (now - search.combination_start)) + each * untried
         if self._timed < _LAYERS_FOR_A_RATE or not self.layers:

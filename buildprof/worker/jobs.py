@@ -88,6 +88,8 @@ class Jobs:
         settings = {name: value for name, value in request["settings"].items() if name not in self._lacks}
         network = builder.create_network(configure.network_flags(trt, settings))
         parser = trt.OnnxParser(network, self._logger)
+        if settings.get("version_compatible") and hasattr(trt, "OnnxParserFlag"):  # a plugin would tie it to a version
+            parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
         with log.phase("Parsing the model"):
             parsed = parser.parse_from_file(request["model"])
         if not parsed:

@@ -36,6 +36,7 @@ from buildprof.search.context import Candidate, Context
 from buildprof.search.failures import describe_failure
 
 from .delivery import deliver, report_cache_use
+from .outlining import record_outline
 from .proof import WHEN_ENGINES_ARE_WRONG, Proof
 from .result import Result
 from .session import Job, Session, check_positive, check_tolerance, memory_limit, session
@@ -187,6 +188,8 @@ def _replay(run: Session, recipe: Recipe, path: Path, proof: Proof) -> Outcome:
     slowest = max(range(len(pieces)), key=lambda at: results[at].seconds)
     run.journal.emit(Blamed(read_from_log(results[slowest], pieces[slowest].model, fits=winner.seconds <= job.budget)))
     deliver(run, winner, recipe.cuts if len(pieces) == len(recipe.pieces) else None)
+    with context.dispensable("Mapping the model"):
+        record_outline(run, winner, None)
     if winner.seconds > job.budget:
         cache = " The recipe's time was with a warm timing cache." if recipe.warm_timing_cache else ""
         took = f"{format_seconds(winner.seconds)}, where the recipe took {format_seconds(recipe.build_seconds)}"

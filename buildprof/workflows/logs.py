@@ -146,6 +146,7 @@ def _events(account: LogAccount, model: Model | None) -> list[events.AnyEvent]:
             deadline=None,
             jobs=1,
             strategy=None,
+            command_line=focus.logged.stated.command or "",
         )
     ]
     for build in account.builds:
@@ -158,6 +159,8 @@ def _events(account: LogAccount, model: Model | None) -> list[events.AnyEvent]:
     record.append(events.Blamed(focus.bottleneck, at=at))
     if model:
         record.append(events.Outlined(outline_of(model, focus.bottleneck, focus.bottleneck.node_seconds, "log"), at=at))
+    if account.next_command:
+        record.append(events.Advised(account.next_step, account.next_command, at=at))
     outcomes: dict[str, events.Outcome] = {"built": "built", "stopped": "interrupted"}
     return [*record, events.RunFinished(outcomes.get(focus.result.status, "failed"), at=at)]
 

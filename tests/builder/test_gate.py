@@ -4,6 +4,7 @@ import math
 import time
 from contextlib import ExitStack, closing
 
+import msgspec
 import psutil
 import pytest
 
@@ -13,7 +14,9 @@ from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
 from buildprof.examples.patterns import gather_add
 from buildprof.records.folder import RunFolder
 from buildprof.records.journal import Journal, read_run
+from buildprof.records.timeline import Forecast
 from buildprof.records.trials import Trial
+from buildprof.timeline.tracker import Tracker
 from tests.records.test_stored_formats import STORED
 from tests.support import eventually, mlp, model_of
 
@@ -87,17 +90,27 @@ def test_the_memory_limit_is_hard(open_gate, endless):
     assert (result.status, "the limit is 60 MiB" in result.error) == ("out_of_memory", True)
 
 
-def test_a_predicate_stops_a_trial_early(open_gate, endless):
-    result = run(open_gate(), endless, stop_early=lambda seconds, tracker: "ForeignNode" in tracker.layer)
-    assert result.status == "stopped"
+def test_a_forecast_stops_a_trial_early_and_is_remembered(open_gate, endless, monkeypatch):
+    monkeypatch.setattr(Tracker, "forecast", lambda self, now: Forecast(900, 600, 0.1, {}))  # RTX times no tactics
+    gate = open_gate()
+    first, again = (run(gate, endless, stop_early=lambda it: f"needs {it.seconds}") for _ in range(2))
+    assert (first.status, first.doomed, first.error, again) == ("stopped", True, "needs 900", first)
+
+
+def test_a_cancelled_build_leaves_its_worker_alive(endless, tmp_path):
+    request = {"job": "build", "model": str(endless.path), "profiles": [], "engine": None, "log": str(tmp_path / "log")}
+    request |= {"settings": msgspec.to_builtins(Settings()), "cancel": str(tmp_path)}
+    with closing(Workers(BuilderChoice("rtx"))) as pool:
+        assert pool.builder(math.inf).cancels
+        worker = pool.take().result()
+        assert worker.ask(request, 60).value["cancelled"] and worker.alive
 
 
 def test_a_worker_that_dies_is_one_crashed_trial(open_gate, endless, quick):
     gate = open_gate()
     trial = gate.start(Trial("test", endless, Settings(), 120))
     eventually(lambda: gate.running[trial].tracker and gate.running[trial].tracker.layer)
-    for worker in workers():
-        worker.kill()
+    min(workers(), key=lambda worker: (worker.create_time(), worker.pid)).kill()  # the later one is the spare
     assert trial.result().status == "crashed"
     assert run(gate, quick).built
 

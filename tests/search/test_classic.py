@@ -66,6 +66,23 @@ def test_the_rest_of_the_deadline_goes_into_a_faster_engine(variant, options, la
     assert gate.labels()[3:] == ([] if options else ["level 1", "level 2"])
 
 
+def test_level_0_is_tried_again_in_one_precision(variant):
+    gate, prove = ScriptedGate(by_level({0: 5}), "reformat"), prover({"level 0": 2.0})
+    best = Climb(gate, variant, settings=Settings(fp16=True), prove=prove).best
+    assert (best.settings.optimization_level, best.settings.layer_precisions) == (0, (("*", "fp16"),))
+
+
+@pytest.mark.parametrize(("piece", "winner"), [(8, "split"), (50, "blocks rolled")])
+def test_one_round_of_pieces_is_weighed_against_the_loop(variant_of, piece, winner):
+    def cost(trial, nodes):
+        return piece if trial.role == "piece" else 5 if trial.label == "blocks rolled" else 99
+
+    gate = ScriptedGate(cost, jobs=4)
+    steps = [step for step in load_strategy("default").steps if step.action != "locate"]
+    climb = Climb(gate, variant_of(plain_transformer(8)), steps=steps, prove=prover({"blocks rolled": 2.0}))
+    assert climb.best.step == winner and all(label.endswith("of 4") for label in gate.labels("piece"))
+
+
 def test_engines_that_cannot_be_timed_are_not_improved_on(variant):
     gate = ScriptedGate(by_level({0: 5, 1: 8}), "reformat", forecasts=True)
     assert Climb(gate, variant).best.step == gate.labels()[-1] == "level 0"

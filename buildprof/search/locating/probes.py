@@ -184,7 +184,7 @@ class Prober:
 
     def _company(self, positions: Sequence[int]) -> list[int]:
         """Neighbours from the model's repeated blocks. Any others might be a culprit, and be blamed on this part."""
-        if len(self._in_blocks.intersection(positions)) >= _NEIGHBOURS / 2:
+        if len(self._in_blocks.intersection(positions)) >= 1.5 * _NEIGHBOURS:  # it holds a whole layer already
             return []
         order = self.structure.order
         start = order.index(positions[0])
