@@ -16,7 +16,8 @@ from buildprof.records.shapes import format_dims
 from buildprof.records.timeline import WORK_NAMES, LayerTime
 from buildprof.records.units import counted, format_bytes, format_seconds, listed
 
-from .phrases import STATUS_WORDS, by_importance
+from .phrases import STATUS_WORDS
+from .summary import by_importance
 from .terminal import finding_line, plain
 
 _LAYERS_SHOWN = 8

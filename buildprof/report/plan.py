@@ -12,6 +12,7 @@ from buildprof.records.units import counted, format_seconds
 
 _ACTIONS = {
     "build": "build the {} model",
+    "roll": "roll its identical blocks into a Loop, and build that",
     "locate": "probe for the ops behind a silent gap",
     "rewrite": "rewrite what was located, and build that",
     "split": "split the {} model",

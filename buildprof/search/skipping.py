@@ -27,11 +27,12 @@ def cannot_apply(step: Step, builder: BuilderInfo, settings: Settings, max_piece
         return "TensorRT-RTX times no tactics, so this changes nothing" if step.set else "it is for classic TensorRT"
     if step.action == "split":
         return "--max-pieces 1 forbids splits" if max_pieces == 1 else None
-    if (step.concedes == "precision" or step.one_precision) and not step.changes(settings, builder):
+    changes = step.changes(settings, builder)
+    if (step.concedes == "precision" and not changes) or (step.one_precision and "layer_precisions" not in changes):
         return "there is no choice of precision to narrow"
     if step.one_precision and builder.cannot_run:
         return f"its outputs could not be checked: {builder.cannot_run}"
-    if step.set and not first and not step.changes(settings, builder):
+    if step.set and not first and not changes:
         lacking = [name.replace("_", " ") for name in step.set if name in builder.lacks]
         return f"this builder has no setting for {' or '.join(lacking)}" if lacking else "your settings already do this"
     return None

@@ -46,7 +46,7 @@ def test_a_dry_run_plans_cuts_and_writes_nothing(saved, tmp_path):
     ("arguments", "message"),
     [
         (["absent.onnx"], "does not exist"),
-        ([], "Name one model"),
+        ([], "Name a model"),
         (["model.onnx", "--budget", "soon"], "--budget"),
         (["model.onnx", "--shapes", "z:1"], "no input named 'z'"),
         (["model.onnx", "--strategy", "defualt"], "Did you mean 'default'"),

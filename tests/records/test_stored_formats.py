@@ -4,12 +4,17 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import buildprof
-from buildprof import InputError
+from buildprof import InputError, Settings
+from buildprof.builder.gate import _key
 from buildprof.records.journal import read_run
-from buildprof.records.recipe import read_recipe
+from buildprof.records.manifest import Manifest
+from buildprof.records.recipe import Recipe, read_recipe
+from buildprof.records.shapes import ShapeRange
+from buildprof.records.trials import Subject, Trial
 from buildprof.search.strategy import load_strategy
 from buildprof.workflows.reporting import write_reports
 from tests.support import assert_same_output
@@ -34,10 +39,24 @@ def assert_holds(new, old, path="report"):
         assert new == old, path
 
 
-def test_a_stored_run_still_gives_all_of_its_report(stored):
-    old = json.loads((stored / "run/report.json").read_text())
+@pytest.mark.parametrize("run", ["run", "checked-run"])
+def test_a_stored_run_still_gives_all_of_its_report(stored, run):
+    old = json.loads((stored / run / "report.json").read_text())
     del old["summary"]  # prose
-    assert_holds(write_reports(stored / "run").report, old)
+    assert_holds(write_reports(stored / run).report, old)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("manifest.json", Manifest), ("recipe.json", Recipe)])
+def test_every_stored_key_is_still_known(name, kind):
+    text = (STORED / "checked-run" / name).read_text()
+    assert_holds(json.loads(msgspec.json.encode(msgspec.json.decode(text, type=kind))), json.loads(text))
+
+
+def test_a_stored_trial_is_recognised_when_its_run_resumes():
+    subject = Subject(Path(), "digest", ({"x": ShapeRange((1,), (2,), (3,))},), 1)
+    assert (
+        _key(Trial("", subject, Settings(fp16=True), 1)) == "83d91f94dc4ce76b55a2e3c1"
+    )  # as the first release made it
 
 
 def test_a_stored_recipe_still_builds(stored):
