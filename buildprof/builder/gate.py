@@ -25,8 +25,6 @@ from .seats import Claim, Seats
 from .watching import Running, Watch
 from .workers import WorkerFailed, Workers
 
-__all__ = ["LocalGate", "Running"]
-
 _GROWTH_BEFORE_RETIRING = 1 << 30  # memory that a worker keeps would count against its next trial
 # Stored runs know their trials by keys in which these first settings always appear, and the rest only if set.
 _SETTINGS_ALWAYS_IN_A_KEY = 17
@@ -166,7 +164,7 @@ class LocalGate:
         # A cache would make a second probe look quicker, and level 0 ignores one.
         cache = None if trial.role == "probe" or trial.settings.optimization_level == 0 else self._cache
         cancel = (self._folder.work / f"trial-{number:03}.cancel").absolute()
-        watch = Watch(running, log_path, self._until, cancel if cache and self._builder.cancels else None)
+        watch = Watch(running, child, log_path, self._until, cancel if cache and self._builder.cancels else None)
         request = {
             "job": "build",
             "model": str(trial.subject.path.absolute()),

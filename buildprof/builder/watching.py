@@ -12,8 +12,9 @@ from typing import Literal
 
 import msgspec
 
-from buildprof.processes.child import Reply
+from buildprof.processes.child import Child, Reply
 from buildprof.records.bindings import Binding
+from buildprof.records.timeline import MemorySample
 from buildprof.records.trials import Status, StopEarly, Trial, TrialResult
 from buildprof.records.units import format_bytes
 from buildprof.timeline.stamped import LogFollower
@@ -42,17 +43,20 @@ class Running:
 
 
 class Watch:
-    def __init__(self, running: Running, log_path: Path, until: float, cancel: Path | None) -> None:
+    def __init__(self, running: Running, child: Child, log_path: Path, until: float, cancel: Path | None) -> None:
         """With a `cancel` file, the builder is first asked to stop, so that it can save what it has timed."""
         self._running, self._until, self._cancel = running, until, cancel
         self._log = LogFollower(log_path)
         self._ending: tuple[_Ending, float] | None = None
         self._doom = ""
+        self._child = child
+        self._memory: list[MemorySample] = []
         running.tracker = self._log.tracker
 
     def __call__(self, seconds: float) -> _Ending | None:
         self._running.seconds = seconds
         self._log.read_some()
+        self._sample_memory(seconds)
         if self._running.stopped.is_set() or self._log.size > _LOG_LIMIT_BYTES:
             return "stopped"
         if self._log.tracker.done:  # only saving is left
@@ -66,6 +70,12 @@ class Watch:
         if self._ending and (not self._cancel or seconds > self._ending[1] + _SECONDS_TO_CANCEL):
             return self._ending[0]
         return None
+
+    def _sample_memory(self, seconds: float) -> None:
+        """Ever more thinly, so that a build of hours leaves a few hundred samples."""
+        last = self._memory[-1].at if self._memory else 0.0
+        if self._running.trial.role != "probe" and seconds >= last + max(1.0, last / 40):
+            self._memory.append(MemorySample(round(seconds, 1), self._child.memory() or None))
 
     def _reason_to_end(self, seconds: float) -> _Ending | None:
         running = self._running
@@ -100,7 +110,7 @@ class Watch:
             status,
             math.ceil(answer.get("seconds", reply.seconds) * 1000) / 1000,
             reply.peak_memory,
-            msgspec.structs.replace(timeline, layers=timeline.layers[:_LAYERS_RECORDED]),
+            msgspec.structs.replace(timeline, layers=timeline.layers[:_LAYERS_RECORDED], memory=tuple(self._memory)),
             self._doom if doomed else error[:3000],
             tuple(answer.get("rejected_nodes", ())),
             answer.get("parsed", True),

@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from buildprof.builder.gate import Running
+from buildprof.builder.watching import Running
 from buildprof.records import events
 from buildprof.records.findings import Finding
 from buildprof.records.run import Run

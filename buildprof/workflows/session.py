@@ -214,6 +214,6 @@ def builder_findings(job: Job) -> Iterator[Finding]:
         yield Finding("setting_unsupported", f"{builder} has no tactic source {' or '.join(absent)}. Leave it out.")
     if builder.targets:
         message = (
-            f"The engines are for {', '.join(builder.targets)} GPUs. For others, give --target (such as sm86,sm120)."
+            f"This run builds for {', '.join(builder.targets)} GPUs. For others, give --target (such as sm86,sm120)."
         )
         yield Finding("rtx_target", message, "note")

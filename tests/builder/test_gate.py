@@ -97,6 +97,11 @@ def test_a_forecast_stops_a_trial_early_and_is_remembered(open_gate, endless, mo
     assert (first.status, first.doomed, first.error, again) == ("stopped", True, "needs 900", first)
 
 
+def test_a_builds_memory_is_sampled_as_it_runs(open_gate, endless):
+    result = run(open_gate(), endless, limit=3)
+    assert result.timeline.memory and all(0 < it.at <= 3 and it.host_bytes > 1 << 20 for it in result.timeline.memory)
+
+
 def test_a_cancelled_build_leaves_its_worker_alive(endless, tmp_path):
     request = {"job": "build", "model": str(endless.path), "profiles": [], "engine": None, "log": str(tmp_path / "log")}
     request |= {"settings": msgspec.to_builtins(Settings()), "cancel": str(tmp_path)}

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from buildprof.builder.gate import Running
+from buildprof.builder.watching import Running
 from buildprof.records import events
 from buildprof.records.findings import Finding
 from buildprof.records.settings import Settings
