@@ -29,8 +29,8 @@ from .walk import writes
 from .weights import data_file_of, save_model
 
 
-class CannotSplit(Exception):
-    """The message says why."""
+class Unworkable(Exception):
+    """A cut, a probe or a rewrite cannot be made or checked. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Variant:
                 self.workshop.seconds_left, measure_tensors, self.model.source, graph, self.profiles
             )
         except HelperFailed as problem:
-            raise CannotSplit(f"finding the shapes of its tensors {problem}") from None
+            raise Unworkable(f"finding the shapes of its tensors {problem}") from None
 
     @cached_property
     def planner(self) -> CutPlanner:
@@ -179,14 +179,12 @@ class Variant:
         return [self.written(part, span) for part, span in zip(parts, spans, strict=True)]
 
     def check_runs(self) -> None:
-        """Raise CannotSplit before any time is spent on pieces that could never be verified."""
+        """Raise Unworkable before any time is spent on pieces that could never be verified."""
         if self.table.not_run:
-            raise CannotSplit(
-                f"pieces could not be checked, as onnxruntime cannot run the model ({self.table.not_run})"
-            )
+            raise Unworkable(f"pieces could not be checked, as onnxruntime cannot run the model ({self.table.not_run})")
 
     def verify(self, pieces: Sequence[Piece], against: Piece | None = None) -> None:
-        """Raise CannotSplit unless the pieces, chained in onnxruntime, match the user's model, or `against`."""
+        """Raise Unworkable unless the pieces, chained in onnxruntime, match the user's model, or `against`."""
         source, profiles = (
             (self._exact_file(against), against.subject.profiles) if against else (self.model.source, self.profiles)
         )
@@ -194,11 +192,11 @@ class Variant:
         try:
             check = self.workshop.helper.call(self.workshop.seconds_left, compare_chain, source, paths, profiles)
         except HelperFailed as problem:
-            raise CannotSplit(f"checking the pieces in onnxruntime {problem}") from None
+            raise Unworkable(f"checking the pieces in onnxruntime {problem}") from None
         if check.mismatch:
-            raise CannotSplit(f"the pieces do not match the original: {check.mismatch}")
+            raise Unworkable(f"the pieces do not match the original: {check.mismatch}")
         if check.unchecked:
-            raise CannotSplit(f"the pieces cannot be checked against the original, because {check.unchecked}")
+            raise Unworkable(f"the pieces cannot be checked against the original, because {check.unchecked}")
 
     def name_at(self, position: int) -> str:
         """The user's name for a working node."""
@@ -211,5 +209,5 @@ class Variant:
         ranks = [rank.get(self.name_at(position), -1) for position in range(len(self.flow))]
         allowed = [position for position in range(1, len(ranks)) if self.planner.allowed[position]]
         if not allowed:
-            raise CannotSplit("it has no place where it can be cut")
+            raise Unworkable("it has no place where it can be cut")
         return sorted({min(allowed, key=lambda position: abs(ranks[position] - rank[name])) for name in names})

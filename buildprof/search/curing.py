@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from buildprof.graph.rewrites.catalogue import REWRITES
 from buildprof.graph.rewriting import rewritten
-from buildprof.graph.variant import CannotSplit, Variant
+from buildprof.graph.variant import Unworkable, Variant
 
 from .locating.located import Culprit
 from .locating.probes import Bench, OutOfTime
@@ -63,6 +63,6 @@ def _faster(bench: Bench, culprit: Culprit, others: Sequence[str], variant: Vari
                 attempt.verify()
                 return attempt.variant
             context.report("rewrite_no_faster", f"The rewrite '{name}' did not build faster, and was left.", "note")
-        except CannotSplit as reason:
+        except Unworkable as reason:
             context.report("rewrite_set_aside", f"The rewrite '{name}' was set aside: {reason}.", "note")
     return None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
-from buildprof.graph.variant import CannotSplit, Variant
+from buildprof.graph.variant import Unworkable, Variant
 from buildprof.records.shapes import Profile, ShapeRange
 
 from .context import Context
@@ -36,7 +36,7 @@ class Forms:
             with context.dispensable("Rolling the blocks"):
                 try:
                     self._rolled, self.why_not_rolled = with_blocks_rolled(variant), ""
-                except CannotSplit as reason:
+                except Unworkable as reason:
                     self.why_not_rolled = str(reason)
         return self._rolled
 

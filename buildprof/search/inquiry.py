@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from buildprof.graph.variant import CannotSplit, Variant
+from buildprof.graph.variant import Unworkable, Variant
 from buildprof.records.events import Blamed, Found
 from buildprof.records.findings import Bottleneck
 from buildprof.records.settings import Settings
@@ -84,7 +84,7 @@ class Inquiry:
             )
         except OutOfTime:
             self.located = Located(variant)
-        except CannotSplit as reason:
+        except Unworkable as reason:
             self._context.report("cannot_probe", f"The model could not be probed: {reason}.")
             return
         self._blame(explain(self.located, self.bottleneck, failed=self._broke, lower_bound=result.seconds))

@@ -55,7 +55,8 @@ class Ladder:
                 self._measure_for_offer(step)
         if standing.failed and not standing.best:
             self._context.emit(Found(describe_failure(standing.misses[-1].result, standing.misses[-1].variant.model)))
-        look_for_a_faster_engine(self._skipper, self._steps, self._tried)
+        with self._context.dispensable("Looking for a faster engine"):
+            look_for_a_faster_engine(self._skipper, self._steps, self._tried)
 
     def _skips(self, step: Step, later: Sequence[Step]) -> bool:
         early = self._started_early.get(step.name)

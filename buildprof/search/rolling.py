@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from buildprof.graph.pieces import Part
 from buildprof.graph.rewriting import rewritten
-from buildprof.graph.variant import CannotSplit, Variant
+from buildprof.graph.variant import Unworkable, Variant
 from buildprof.records.units import format_bytes
 
 _LEAST_SHARE_IN_BLOCKS = 0.5
@@ -12,21 +12,21 @@ _MOST_WEIGHT_BYTES = 1 << 30  # the stacks are held in the ONNX file itself, whi
 
 
 def with_blocks_rolled(variant: Variant) -> Variant:
-    """Raises CannotSplit, with the reason, unless the rolled blocks match the originals in onnxruntime."""
+    """Raises Unworkable, with the reason, unless the rolled blocks match the originals in onnxruntime."""
     if variant.model.weight_bytes > _MOST_WEIGHT_BYTES:
-        raise CannotSplit(f"it has over {format_bytes(_MOST_WEIGHT_BYTES)} of weights, too many to stack")
+        raise Unworkable(f"it has over {format_bytes(_MOST_WEIGHT_BYTES)} of weights, too many to stack")
     whole = Part(variant.model, variant.profiles)
     if variant.as_built(whole).model is not whole.model:
-        raise CannotSplit("--fp16 converts the model for this builder, and a Loop's body would stay FP32")
+        raise Unworkable("--fp16 converts the model for this builder, and a Loop's body would stay FP32")
     planner = variant.planner
     repeat = max(planner.repeats, key=lambda it: it.stop - it.start, default=None)
     if repeat is None or repeat.stop - repeat.start < _LEAST_SHARE_IN_BLOCKS * planner.size:
-        raise CannotSplit("most of the model is not one block, repeated")
+        raise Unworkable("most of the model is not one block, repeated")
     # From a block's own start, where least is carried from one step to the next.
     start = next((at for at in planner.block_starts if repeat.start <= at < repeat.start + repeat.period), repeat.start)
     nodes = variant.model.user_names(node.name for node in variant.flow.working[start : repeat.stop])
     attempt = rewritten(variant, "roll-into-loop", nodes)
     if attempt is None:
-        raise CannotSplit("its blocks are too few, or differ in more than their weights")
+        raise Unworkable("its blocks are too few, or differ in more than their weights")
     attempt.verify()
     return attempt.variant

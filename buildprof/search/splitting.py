@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from buildprof.graph.variant import CannotSplit, Piece, Variant
+from buildprof.graph.variant import Piece, Unworkable, Variant
 from buildprof.records.settings import Settings
 from buildprof.records.trials import Trial, TrialResult
 from buildprof.records.units import counted
 
-from .context import Candidate, Context, wall_seconds
+from .context import Candidate, Context
 from .failures import describe_failure
 from .locating.forecast import Forecast
 from .locating.located import Located
+from .merging import merged_cuts
 from .standing import Standing
 from .strategy import Step
 
 _SLACK = 1.3  # pieces of one size differ in cost, so each may overrun its share of the budget by this much
 _ALIKE = 0.9  # pieces that share this much of their ops are taken to cost the same
-_GROWTH = 1.5  # a ForeignNode's cost goes with this power of its size; used only to choose which merges to try
 _FAILED_ROUNDS_ALLOWED = 2
 
 
@@ -39,7 +38,7 @@ def split(standing: Standing, step: Step, variant: Variant) -> None:
     )
     try:
         standing.offer(splitter.search(standing.inquiry.located if standing.inquiry else None))
-    except CannotSplit as reason:
+    except Unworkable as reason:
         message = f"The step '{step.name}' found no pieces that fit: {reason}."
         context.report("split_failed", message, "note" if had_engine else "warning")
     finally:
@@ -75,7 +74,7 @@ class Splitter:
         return self.variant.pieces(cuts, entry_casts=self._on_a_shared_gpu)
 
     def search(self, located: Located | None) -> Candidate:
-        """Verified pieces that fit the budget. Raises CannotSplit otherwise."""
+        """Verified pieces that fit the budget. Raises Unworkable otherwise."""
         self.variant.check_runs()
         cuts: set[int] = set()
         if self._on_a_shared_gpu and self._jobs > 2 and not (located and located.culprits):
@@ -97,13 +96,13 @@ class Splitter:
                     return self._with_fewer_pieces(candidate)
                 self._keep_if_quickest(candidate)
             if self.context.seconds_left <= 0:
-                raise CannotSplit("the deadline came first")
+                raise Unworkable("the deadline came first")
             if self.one_round:
-                raise CannotSplit(f"{counted(len(pieces), 'piece')} do not build within the budget")
+                raise Unworkable(f"{counted(len(pieces), 'piece')} do not build within the budget")
             failed = [(piece, it) for piece, it in zip(pieces, results, strict=True) if it and it.status == "failed"]
             if failed:
                 if (failed_rounds := failed_rounds + 1) > _FAILED_ROUNDS_ALLOWED:
-                    raise CannotSplit(
+                    raise Unworkable(
                         f"a piece does not build. {describe_failure(failed[0][1], failed[0][0].model).message}"
                     )
                 cuts = self._moved(cuts, [piece.span for piece, _ in failed])
@@ -115,7 +114,7 @@ class Splitter:
             self.variant.verify(candidate.pieces)
             self.over_budget = candidate
         elif len(candidate.pieces) >= 2 * len(self.over_budget.pieces):
-            raise CannotSplit("more pieces build no faster")
+            raise Unworkable("more pieces build no faster")
 
     def _candidate(self, pieces: Sequence[Piece], results: Sequence[TrialResult | None]) -> Candidate | None:
         built = [result for result in results if result and result.built]
@@ -185,7 +184,7 @@ class Splitter:
         for span in unbuilt:
             if not self._can_divide(span):
                 first, last = self.variant.name_at(span[0]), self.variant.name_at(span[-1])
-                raise CannotSplit(f"the part from '{first}' to '{last}' does not fit by itself, and cannot be cut")
+                raise Unworkable(f"the part from '{first}' to '{last}' does not fit by itself, and cannot be cut")
         times = {piece.span: result.seconds for piece, result in zip(pieces, results, strict=True) if result}
         return unbuilt or [
             span for span in sorted(times, key=lambda span: -times[span]) if times[span] >= max(times.values()) / _SLACK
@@ -203,14 +202,14 @@ class Splitter:
         )
         room = self.context.max_pieces - len(cuts) - 1
         if room <= 0:
-            raise CannotSplit(f"{counted(len(cuts) + 1, 'piece')} do not fit, and --max-pieces allows no more")
+            raise Unworkable(f"{counted(len(cuts) + 1, 'piece')} do not fit, and --max-pieces allows no more")
         parts = max(2, min(parts, room // len(spans) + 1))
         new = []
         for span in spans:
             edges = sorted(edge for edge in self._edges - self._bad_cuts if span.start < edge < span.stop)
             new += edges or self.variant.planner.divide(span.start, span.stop, parts, self._bad_cuts)
         if not new:
-            raise CannotSplit(f"it has no {'further ' if cuts else ''}place where it can be cut")
+            raise Unworkable(f"it has no {'further ' if cuts else ''}place where it can be cut")
         return cuts | set(new[:room])
 
     def _moved(self, cuts: set[int], spans: Sequence[range]) -> set[int]:
@@ -221,39 +220,25 @@ class Splitter:
         moved = (self.variant.planner.best_near(end, size / len(cuts), 0, size, self._bad_cuts | cuts) for end in ends)
         if cuts := (cuts - ends) | {cut for cut in moved if cut}:
             return cuts
-        raise CannotSplit("a piece does not build, and there is no other place to cut")
+        raise Unworkable("a piece does not build, and there is no other place to cut")
 
     def _with_fewer_pieces(self, best: Candidate) -> Candidate:
         """Join neighbours for as long as the measured times say that the result will still fit."""
-        while cuts := self._merged_cuts(best):
+        context = self.context
+        # Half of the time left is for verifying.
+        while cuts := merged_cuts(
+            best, min(context.budget, context.seconds_left / 2), [piece.span for piece, _ in self._too_slow]
+        ):
             pieces = self._pieces(cuts)
             candidate = self._candidate(pieces, self._build(pieces))
             if candidate is None or candidate.seconds > self.context.budget:
                 break
             try:
                 self.variant.verify(pieces)
-            except CannotSplit:
+            except Unworkable:
                 break
             best = candidate
         return best
-
-    def _merged_cuts(self, best: Candidate) -> set[int]:
-        groups = [(piece.span, result.seconds) for piece, result in zip(best.pieces, best.results, strict=True)]
-        affordable = min(self.context.budget, self.context.seconds_left / 2)  # the other half is for verifying
-        while len(groups) > 2:
-            options = []
-            for at, ((left, one), (right, other)) in enumerate(itertools.pairwise(groups)):
-                span = range(left.start, right.stop)
-                seconds = (one ** (1 / _GROWTH) + other ** (1 / _GROWTH)) ** _GROWTH
-                if not any(span.start <= slow.span.start and slow.span.stop <= span.stop for slow, _ in self._too_slow):
-                    options.append((seconds, at, [*groups[:at], (span, seconds), *groups[at + 2 :]]))
-            if not options:
-                break
-            merged = min(options)[2]
-            if wall_seconds((seconds for _, seconds in merged), best.jobs) > affordable:
-                break
-            groups = merged
-        return {span.start for span, _ in groups[1:]} if len(groups) < len(best.pieces) else set()
 
 
 def _op_counts(piece: Piece) -> Counter[str]:

@@ -21,7 +21,7 @@ from buildprof.graph.profiles import complete_profiles
 from buildprof.graph.rewrites.catalogue import REWRITES
 from buildprof.graph.rewriting import rewritten
 from buildprof.graph.simplifiers import SIMPLIFIERS
-from buildprof.graph.variant import CannotSplit, Piece, Variant
+from buildprof.graph.variant import Piece, Unworkable, Variant
 from buildprof.graph.weights import saved_digest
 from buildprof.records.errors import InputError, suggest
 from buildprof.records.events import Blamed, Found, Outcome, RunFinished
@@ -148,7 +148,7 @@ def _replay(run: Session, recipe: Recipe, path: Path, proof: Proof) -> Outcome:
     context = Context(run.gate, job.builder, job.settings, job.budget, job.until, run.journal.emit, len(recipe.pieces))
     try:
         variant, pieces = _stored_pieces(run, recipe, path) or _remade_pieces(run, recipe)
-    except CannotSplit as reason:
+    except Unworkable as reason:
         context.report("split_failed", f"The recipe does not suit this model: {reason}. Diagnose it anew.", "error")
         return "failed"
 
@@ -221,7 +221,7 @@ def _remade_pieces(run: Session, recipe: Recipe) -> tuple[Variant, list[Piece]]:
     for rewrite in recipe.rewrites:
         attempt = rewritten(variant, rewrite.name, rewrite.nodes)
         if attempt is None:
-            raise CannotSplit(f"the rewrite '{rewrite.name}' no longer applies")
+            raise Unworkable(f"the rewrite '{rewrite.name}' no longer applies")
         attempt.verify()
         variant = attempt.variant
     pieces = variant.pieces(

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from buildprof.builder.workers import Workers
-from buildprof.graph.variant import CannotSplit, Variant, Workshop
+from buildprof.graph.variant import Unworkable, Variant, Workshop
 from buildprof.processes.helper import Helper
 from buildprof.records.settings import describe
 from buildprof.search.skipping import cannot_apply
@@ -41,7 +41,7 @@ def plan(request: Request, workers: Workers) -> dict[str, Any]:
     if any(step["action"] == "split" and not step["skipped"] for step in steps):
         try:
             splits = list(_splits(job, request.max_pieces))
-        except CannotSplit as reason:
+        except Unworkable as reason:
             cannot_split = str(reason)
     data: dict[str, Any] = msgspec.to_builtins(
         {
@@ -70,6 +70,6 @@ def _splits(job: Job, max_pieces: int) -> Iterator[dict[str, Any]]:
         counts = {min(count, max_pieces) for count in _PIECE_COUNTS}
         for cuts in sorted({tuple(planner.divide(0, planner.size, count)) for count in counts}, key=len):
             if not cuts:
-                raise CannotSplit("it has no place where it can be cut")
+                raise Unworkable("it has no place where it can be cut")
             places = [{"before": variant.name_at(cut), "tensors": variant.flow.crossing(cut)} for cut in cuts]
             yield {"pieces": len(cuts) + 1, "cuts": places}

@@ -72,7 +72,7 @@ class Proof:
             return EngineCheck(label=candidate.step, status="not_run", note=f"Not run: {reason}.")
         cases = [case for case in self._cases.result() if within(case.shapes, candidate.variant.profiles)]
         plans = [run.folder.trial_engine(result.number) for result in candidate.results]
-        tolerance = tolerance_for(job.settings, job.model) if self._tolerance is None else self._tolerance
+        tolerance = tolerance_for(candidate.settings, job.model) if self._tolerance is None else self._tolerance
         return prove(run.gate.ask_alone, candidate.step, plans, job.model, cases, tolerance, self._timing)
 
 

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from buildprof.graph.model import Model, copy_of
 from buildprof.graph.pieces import Part, with_concats_trimmed
 from buildprof.graph.structure import LARGEST_SETTING
-from buildprof.graph.variant import CannotSplit
+from buildprof.graph.variant import Unworkable
 from buildprof.graph.walk import all_tensors
 from buildprof.graph.weights import save_model
 from buildprof.records.events import Blamed
@@ -42,7 +42,7 @@ def write_reproducer(session: Session, inquiry: Inquiry, *, random_weights: bool
             part = variant.part(positions)
         else:
             return
-    except CannotSplit:
+    except Unworkable:
         return
     if not result.cut_short and not result.built:
         symptom = f"The build {'crashes' if result.status == 'crashed' else 'fails'}:\n\n    {error_text(result)}"

@@ -68,7 +68,7 @@ def run_engines(
             raise InputError(f"The engines cannot run: {reason}. Run this where the GPU that they were built for is.")
         profiles = run.delivery.profiles or run.start.profiles
         cases = _cases(source, profiles, feeding, Workshop(Path(scratch), helper, math.inf))
-        allowed = tolerance_for(run.start.settings, source) if tolerance is None else tolerance
+        allowed = tolerance_for(run.delivery.settings, source) if tolerance is None else tolerance
         check = prove(workers.take().result().ask, run.delivery.step, run.plans, source, cases, allowed, timing)
         if check.status == "not_run":
             raise InputError(check.note)

@@ -9,7 +9,7 @@ from benchmarks.slow_models import make
 from buildprof.examples.builder import GraphBuilder, value
 from buildprof.examples.catalogue import plain_transformer
 from buildprof.graph.blocks import Repeat, find_repeats
-from buildprof.graph.variant import CannotSplit
+from buildprof.graph.variant import Unworkable
 from tests.support import assert_same_output, mlp, model_of, noise, parse, run_chain
 
 
@@ -92,7 +92,7 @@ def test_verification_notices_a_wrong_piece(variant_of):
     broken = onnx.load(pieces[1].subject.path)
     broken.graph.node[2].op_type = "Sigmoid"
     onnx.save(broken, pieces[1].subject.path)
-    with pytest.raises(CannotSplit, match="do not match the original"):
+    with pytest.raises(Unworkable, match="do not match the original"):
         variant.verify(pieces)
 
 

@@ -11,7 +11,7 @@ from buildprof.examples.catalogue import plain_transformer
 from buildprof.examples.patterns import LENGTH, WIDTH
 from buildprof.graph.half import Halver
 from buildprof.graph.rewriting import rewritten
-from buildprof.graph.variant import CannotSplit, Variant
+from buildprof.graph.variant import Unworkable, Variant
 from buildprof.processes.helper import Helper
 from tests.support import mlp, model_of, noise, parse, run_chain
 
@@ -158,7 +158,7 @@ def test_pieces_are_verified_exactly_although_their_files_are_rounded(halving):
     pieces = variant.pieces([6])
     variant.verify(pieces)
     other, _ = halving(model_of(mlp, 4, seed=1))
-    with pytest.raises(CannotSplit, match="do not match"):
+    with pytest.raises(Unworkable, match="do not match"):
         variant.verify([pieces[0], other.pieces([6])[1]])
 
 

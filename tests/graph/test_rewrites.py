@@ -8,7 +8,7 @@ from buildprof.examples.builder import GraphBuilder
 from buildprof.examples.patterns import gather_add, transformer
 from buildprof.graph.rewrites import resize_as_matmul
 from buildprof.graph.rewriting import rewritten
-from buildprof.graph.variant import CannotSplit
+from buildprof.graph.variant import Unworkable
 from tests.support import assert_same_output, mlp, model_of, noise, run_chain
 
 
@@ -110,5 +110,5 @@ def test_a_wrong_rewrite_is_caught_though_later_layers_hide_it(variant_of, monke
 
     right = resize_as_matmul._cubic_weights
     monkeypatch.setattr(resize_as_matmul, "_cubic_weights", lambda *arguments: right(*arguments)[::-1])
-    with pytest.raises(CannotSplit, match="do not match"):
+    with pytest.raises(Unworkable, match="do not match"):
         rewritten(variant_of(model_of(resized_then_silenced)), "resize-as-matmul", ["/Resize"]).verify()

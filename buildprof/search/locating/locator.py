@@ -6,7 +6,7 @@ import contextlib
 import statistics
 from collections.abc import Sequence
 
-from buildprof.graph.variant import CannotSplit
+from buildprof.graph.variant import Unworkable
 
 from .located import Culprit, Located
 from .narrowing import first_true, guilty_in
@@ -211,7 +211,7 @@ class Locator:
         variant, outer = culprit.variant, self._prober
         inner: list[Culprit] = []
         for body in variant.bodies(culprit.positions[0]):
-            with contextlib.suppress(CannotSplit):
+            with contextlib.suppress(Unworkable):
                 prober = Prober(outer.bench, body, outer.calibration, compiled=outer.compiled)
                 inner += Locator(prober, self._whole_seconds).run().culprits
         if inner:

@@ -14,7 +14,7 @@ from buildprof.examples.catalogue import plain_transformer, single_product
 from buildprof.graph.loading import load_model
 from buildprof.graph.pieces import with_concats_trimmed, with_entry_casts
 from buildprof.graph.profiles import complete_profiles
-from buildprof.graph.variant import CannotSplit, Piece, Variant
+from buildprof.graph.variant import Piece, Unworkable, Variant
 from buildprof.records.files import write_bytes
 from buildprof.records.settings import Settings
 from buildprof.records.timeline import TACTIC_WORK
@@ -92,7 +92,7 @@ class Bench:
             del variants[0]
         *tiny, layers = in_parallel(lambda it: bench.run(f"calibration: {it[0]}", it[1].whole(), limit), variants, 1)
         if not layers.built:
-            raise CannotSplit(f"two healthy layers do not build with these settings ({layers.error[:200]})")
+            raise Unworkable(f"two healthy layers do not build with these settings ({layers.error[:200]})")
         if tiny:  # a worker's first build is slower than the rest
             tiny.append(bench.run("calibration: one node again", variants[0][1].whole(), limit, repeat=True))
         unit = max(opaque_seconds(layers), 0.01)

@@ -1,0 +1,17 @@
+import onnx
+
+import buildprof
+from buildprof.examples.patterns import LENGTH, WIDTH, transformer
+from tests.support import assert_same_output, model_of
+
+
+def test_rolled_blocks_build_and_replay_on_retrained_weights(saved, tmp_path):
+    first, retrained = (model_of(transformer, 9, shape=("batch", LENGTH, WIDTH), seed=seed) for seed in (0, 1))
+    (tmp_path / "roll.toml").write_text('[[step]]\nname = "rolled"\naction = "roll"\n')
+    found = buildprof.diagnose(saved(first), out=tmp_path / "run", strategy=tmp_path / "roll.toml")
+    again = buildprof.build(found.folder, model=saved(retrained, "retrained.onnx"), out=tmp_path / "again")
+    for result, model in ((found, first), (again, retrained)):
+        delivered = result.folder / result.report["result"]["pieces"][0]["onnx"]
+        ops = [node.op_type for node in onnx.load(delivered).graph.node]
+        assert ops.count("Loop") == 1 and ops.count("Softmax") <= 1
+        assert_same_output(model, [delivered], (3, LENGTH, WIDTH))
