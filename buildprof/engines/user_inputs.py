@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import io
 import json
-import os
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,10 +19,9 @@ from buildprof.graph.dataflow import shape_inputs
 from buildprof.graph.model import Model, dims_of
 from buildprof.graph.reference import Arrays
 from buildprof.records.errors import InputError, suggest
-from buildprof.records.files import read_text, replacing
+from buildprof.records.files import StrPath, read_text, replacing
 from buildprof.records.shapes import Dims, Profile, format_dims
 
-_StrPath = str | os.PathLike[str]
 _HOW = "Save the inputs with numpy.savez(file, name=array, ...), or with polygraphy run --save-inputs."
 
 
@@ -33,7 +31,7 @@ class Sample(NamedTuple):
 
 
 def read_samples(
-    model: Model, profiles: Sequence[Profile], inputs: _StrPath | None, test_file: _StrPath | None = None
+    model: Model, profiles: Sequence[Profile], inputs: StrPath | None, test_file: StrPath | None = None
 ) -> list[Sample]:
     samples = [Sample(feeds) for feeds in read_inputs(Path(inputs), model, profiles)] if inputs else []
     return samples + (_test_records(Path(test_file), model, profiles) if test_file else [])

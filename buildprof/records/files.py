@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .errors import InputError
 
+StrPath = str | os.PathLike[str]
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),

@@ -15,7 +15,7 @@ Tool = Literal["trtexec", "polygraphy", "onnxruntime", "python"]
 
 
 @dataclass
-class Binding:
+class LoggedBinding:
     name: str
     direction: Literal["input", "output"]
     type: str | None = None
@@ -47,7 +47,7 @@ class Stated:
     cache_mode: str | None = None
     sizes: dict[str, int] = field(default_factory=dict)  # bytes: weights, engine, activations, scratch, peak_host...
     counts: tuple[int, int] | None = None  # inputs and outputs
-    bindings: dict[str, Binding] = field(default_factory=dict)
+    bindings: dict[str, LoggedBinding] = field(default_factory=dict)
     skipped: SkippedTactics = field(default_factory=SkippedTactics)
     signs: dict[str, str] = field(default_factory=dict)  # known warnings and errors: the first message of each kind
     errors: list[str] = field(default_factory=list)

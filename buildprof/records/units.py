@@ -69,3 +69,8 @@ def counted(count: int, noun: str) -> str:
 def listed(names: list[str] | tuple[str, ...], most: int = 5) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def shortened(text: str, most: int) -> str:
+    """Both ends of a name tell more than its middle."""
+    return text if len(text) <= most else f"{text[: (most - 1) // 2]}\u2026{text[-(most // 2) :]}"

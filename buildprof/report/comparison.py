@@ -16,9 +16,9 @@ from buildprof.records.run import Run
 from buildprof.records.settings import Settings
 from buildprof.records.timeline import WORK_NAMES
 from buildprof.records.trials import TrialResult
-from buildprof.records.units import figure, format_seconds
+from buildprof.records.units import figure, format_seconds, shortened
 
-from .phrases import basis_of, format_latency, shortened
+from .phrases import basis_of, format_latency
 from .terminal import plain
 
 SCHEMA = 1

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from buildprof.records.run import Run
 from buildprof.records.settings import Settings, describe
 from buildprof.records.timeline import WORK_NAMES
-from buildprof.records.units import counted, figure, format_bytes, format_seconds, listed
+from buildprof.records.units import counted, figure, format_bytes, format_seconds, listed, shortened
 
 from . import phrases
 from .page import charts
@@ -66,7 +66,7 @@ def _environment() -> jinja2.Environment:
         bytes=format_bytes,
         latency=phrases.format_latency,
         cache=phrases.describe_cache,
-        shortened=phrases.shortened,
+        shortened=shortened,
         counted=counted,
         listed=listed,
         number="{:,}".format,

@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from buildprof.records.logs import Binding, ExplainedBuild, LogAccount, LoggedBuild
+from buildprof.records.logs import ExplainedBuild, LogAccount, LoggedBinding, LoggedBuild
 from buildprof.records.settings import Settings, describe
 from buildprof.records.shapes import format_dims
 from buildprof.records.timeline import WORK_NAMES, LayerTime
-from buildprof.records.units import counted, format_bytes, format_seconds, listed
+from buildprof.records.units import counted, format_bytes, format_seconds, listed, shortened
 
 from .phrases import STATUS_WORDS
 from .summary import by_importance
@@ -95,9 +95,9 @@ def _details(explained: ExplainedBuild) -> Iterator[Text]:
     elif timeline.layers:
         yield plain("  Layers with the most tactics", "bold")
         for layer in sorted(timeline.layers, key=lambda it: -it.tactics)[:_LAYERS_SHOWN]:
-            yield plain(f"  {layer.tactics:>10,}  {_shortened(layer.name)}")
+            yield plain(f"  {layer.tactics:>10,}  {shortened(layer.name, _NAME_LENGTH)}")
     if not build.verbose and (silence := max(timeline.silences, key=lambda it: it.seconds, default=None)):
-        yield from _table("Longest silence", [(silence.seconds, f"after: {_shortened(silence.name)}")])
+        yield from _table("Longest silence", [(silence.seconds, f"after: {shortened(silence.name, _NAME_LENGTH)}")])
 
 
 def _table(title: str, rows: list[tuple[float, str]]) -> Iterator[Text]:
@@ -114,15 +114,11 @@ def _layer(layer: LayerTime) -> str:
         notes = [f"compiled once per precision: {each}"]
     if layer.nodes and (len(layer.name) > _NAME_LENGTH or not all(node in layer.name for node in layer.nodes)):
         notes.append(f"{'includes' if layer.work == 'compiler' else 'nodes:'} {listed(layer.nodes, 3)}")
-    return "\n".join([_shortened(layer.name), *(" " * 16 + note for note in notes)])
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= _NAME_LENGTH else f"{name[: _NAME_LENGTH // 2]} ... {name[-_NAME_LENGTH // 2 :]}"
+    return "\n".join([shortened(layer.name, _NAME_LENGTH), *(" " * 16 + note for note in notes)])
 
 
 def _bindings(build: LoggedBuild) -> str:
-    def one(binding: Binding) -> str:
+    def one(binding: LoggedBinding) -> str:
         shape = format_dims([None if dim < 0 else dim for dim in binding.shape]) if binding.shape else ""
         return f"{binding.name} {shape}".strip()
 

@@ -34,11 +34,6 @@ def printable(text: str) -> str:
     return _CONTROL_CODES.sub(" ", text)
 
 
-def shortened(text: str, most: int) -> str:
-    """Both ends of a name tell more than its middle."""
-    return text if len(text) <= most else f"{text[: (most - 1) // 2]}\u2026{text[-(most // 2) :]}"
-
-
 def basis_of(timed: TrialResult | LayerTime | Phase) -> Basis:
     cut_short = timed.cut_short if isinstance(timed, TrialResult) else not timed.finished
     return "lower_bound" if cut_short else "measured"

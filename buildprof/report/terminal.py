@@ -20,9 +20,9 @@ from buildprof.records import events
 from buildprof.records.findings import Finding
 from buildprof.records.run import Run
 from buildprof.records.secrets import mask_secrets
-from buildprof.records.units import counted, figure, format_seconds, listed
+from buildprof.records.units import counted, figure, format_seconds, listed, shortened
 
-from .phrases import STATUS_WORDS, basis_of, describe_check, printable, shortened
+from .phrases import STATUS_WORDS, basis_of, describe_check, printable
 from .summary import ADVICE_ON_A_CULPRIT, by_importance, summarize
 
 _HEARTBEAT_SECONDS = 15.0

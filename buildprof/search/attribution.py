@@ -12,7 +12,7 @@ from buildprof.graph.model import Model
 from buildprof.records.findings import Basis, Bottleneck, OpCost
 from buildprof.records.timeline import TACTIC_WORK, WORK_NAMES, LayerTime, Timeline
 from buildprof.records.trials import TrialResult
-from buildprof.records.units import format_seconds
+from buildprof.records.units import format_seconds, shortened
 
 from .layer_nodes import with_model_nodes
 
@@ -60,16 +60,12 @@ def blame(
         explanation = (
             f"{timeline.share(*TACTIC_WORK):.0%} of the time went into timing tactics; the most went into "
             f"{WORK_NAMES[main]}. "
-            f"The slowest layer was {_shortened(layer.name)} ({format_seconds(layer.seconds)})."
+            f"The slowest layer was {shortened(layer.name, _LONGEST_NAME)} ({format_seconds(layer.seconds)})."
         )
         nodes = tuple(dict.fromkeys(name for node in _slowest(by_node) for name in origins.get(node, ())))
         return replace(found, verdict="layers", nodes=nodes, explanation=explanation)
     silent = ", and the log names no op inside one" if main == "compiler" else ""
     return replace(found, explanation=f"{where}{silent}.{_recompiled(timeline)}")
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME // 2]} ... {name[-_LONGEST_NAME // 2 :]}"
 
 
 def _the_log_says_enough(timeline: Timeline) -> bool:

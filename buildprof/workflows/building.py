@@ -25,6 +25,7 @@ from buildprof.graph.variant import Piece, Unworkable, Variant
 from buildprof.graph.weights import saved_digest
 from buildprof.records.errors import InputError, suggest
 from buildprof.records.events import Blamed, Found, Outcome, RunFinished
+from buildprof.records.files import StrPath
 from buildprof.records.findings import Finding
 from buildprof.records.folder import RunFolder
 from buildprof.records.recipe import Recipe, file_of, read_recipe
@@ -40,7 +41,6 @@ from .outlining import record_outline
 from .proof import WHEN_ENGINES_ARE_WRONG, Proof
 from .result import Result
 from .session import Job, Session, check_positive, check_tolerance, memory_limit, session
-from .starting import StrPath
 
 
 def build(

@@ -17,6 +17,7 @@ from buildprof.engines.user_inputs import read_samples
 from buildprof.graph.simplifiers import SIMPLIFIERS
 from buildprof.graph.variant import Variant
 from buildprof.records.events import Found, Outcome, RunFinished
+from buildprof.records.files import StrPath
 from buildprof.records.findings import Finding
 from buildprof.records.folder import RunFolder, default_folder
 from buildprof.records.settings import Settings
@@ -34,7 +35,7 @@ from .reproducer import write_reproducer
 from .request import Request
 from .result import Result
 from .session import Session, check_tolerance, session
-from .starting import StrPath, starting_point
+from .starting import starting_point
 
 DEFAULT_MAX_PIECES = 64
 _MEASURE_AHEAD_AFTER = 0.6  # of the budget

@@ -19,10 +19,9 @@ from buildprof.commandlines.paths import locate
 from buildprof.commandlines.reading import check_accepted, read_commands
 from buildprof.commandlines.versions import LIKELIEST_FIRST, Version, dotted
 from buildprof.records.errors import InputError
-from buildprof.records.files import read_text
+from buildprof.records.files import StrPath, read_text
 from buildprof.records.findings import Finding
 
-StrPath = str | os.PathLike[str]
 _LARGEST_SCRIPT = 4 << 20
 
 

@@ -16,6 +16,7 @@ from buildprof.commandlines.differences import differences
 from buildprof.commandlines.paths import locate
 from buildprof.commandlines.reading import check_accepted
 from buildprof.records.errors import InputError
+from buildprof.records.files import StrPath
 from buildprof.records.findings import Finding
 from buildprof.records.settings import Settings, check_agreement, describe, ready_to_build
 from buildprof.records.shapes import POINTS, Profile, format_dims
@@ -23,7 +24,7 @@ from buildprof.records.trials import BuilderInfo
 from buildprof.records.units import counted
 from buildprof.search.strategy import Step, Strategy, load_strategy
 
-from .explaining import Opened, StrPath, open_commands
+from .explaining import Opened, open_commands
 
 _ABOUT_THE_TOOL_ALONE = ("flag_dropped_later", "continuation_missing")
 _PRECISIONS = (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -24,12 +23,12 @@ from buildprof.graph.parameters import Parameters, Role, count_parameters
 from buildprof.graph.profiles import complete_profiles
 from buildprof.processes.helper import Helper, HelperFailed
 from buildprof.records.errors import InputError
+from buildprof.records.files import StrPath
 from buildprof.records.findings import Finding
 from buildprof.records.inspection import EngineSummary, LayerCount, NodeCount
 from buildprof.records.shapes import Profile, format_dims, parse_profiles
 from buildprof.records.units import counted, listed
 
-PathLike = str | os.PathLike[str]
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 _FLOPS_SECONDS = 120
 _SEVERITIES = ("error", "warning", "note")
@@ -39,14 +38,14 @@ _WITHOUT_MODEL = dict.fromkeys(
 
 
 def inspect(
-    model: PathLike | None = None,
+    model: StrPath | None = None,
     *,
-    engine: PathLike | None = None,
-    layer_info: PathLike | None = None,
-    log: PathLike | None = None,
+    engine: StrPath | None = None,
+    layer_info: StrPath | None = None,
+    log: StrPath | None = None,
     shapes: str | None = None,
-    plugins: Sequence[PathLike] = (),
-    builder_python: PathLike | None = None,
+    plugins: Sequence[StrPath] = (),
+    builder_python: StrPath | None = None,
 ) -> dict[str, Any]:
     """Count a model's parameters and FLOPs, and compare them and its bindings with an engine's.
 

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from buildprof.records.errors import InputError
 from buildprof.records.events import Delivery, RunStarted
+from buildprof.records.files import StrPath
 from buildprof.records.folder import RunFolder
 from buildprof.records.journal import read_run
 from buildprof.records.recipe import file_of
@@ -25,7 +26,6 @@ from buildprof.worker.cuda import Cuda
 from buildprof.worker.jobs import import_builder
 from buildprof.worker.stamped_log import StampedLog
 
-_StrPath = str | os.PathLike[str]
 _loggers: dict[str, tuple[Any, StampedLog]] = {}  # TensorRT keeps the first logger that it is given for good
 
 
@@ -39,7 +39,7 @@ class Delivered:
     plans: list[Path]
 
     @staticmethod
-    def open(path: _StrPath, plugins: Sequence[_StrPath]) -> Delivered:
+    def open(path: StrPath, plugins: Sequence[StrPath]) -> Delivered:
         folder = RunFolder(Path(path))
         if not folder.events.is_file():
             raise InputError(f"{folder.root} holds no run (it has no events.jsonl). Name the --out folder of one.")
@@ -83,7 +83,7 @@ class Engines:
         self.close()
 
 
-def load(folder: _StrPath, *, cuda_graph: bool = False, device: int = 0, plugins: Sequence[_StrPath] = ()) -> Engines:
+def load(folder: StrPath, *, cuda_graph: bool = False, device: int = 0, plugins: Sequence[StrPath] = ()) -> Engines:
     """The engines of the run in `folder`. This Python needs a GPU, and the TensorRT that built them.
 
     With `cuda_graph`, calls at the same shapes as the last replay one CUDA graph, where the engines allow it.

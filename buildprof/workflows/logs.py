@@ -14,7 +14,7 @@ from buildprof.graph.loading import load_model
 from buildprof.graph.model import Model, describe_value
 from buildprof.graph.outline import outline_of
 from buildprof.records import events
-from buildprof.records.files import write_bytes
+from buildprof.records.files import StrPath, write_bytes
 from buildprof.records.findings import Finding
 from buildprof.records.folder import RunFolder
 from buildprof.records.logs import LogAccount
@@ -31,13 +31,11 @@ from .log_account import account_of
 from .log_following import LogInput
 from .reporting import write_reports
 
-PathLike = str | os.PathLike[str]
-
 
 class LogJob:
     """Everything that can be refused is checked before the log is read: stdin can be read only once."""
 
-    def __init__(self, log: PathLike, onnx: PathLike | None, out: PathLike | None = None, overwrite: bool = False):
+    def __init__(self, log: StrPath, onnx: StrPath | None, out: StrPath | None = None, overwrite: bool = False):
         self.input = LogInput(Path(log))
         self._folder = RunFolder(Path(out)) if out else None
         self._claim: dict[str, Any] = {
@@ -65,13 +63,13 @@ class LogJob:
 
 
 def explain_log(
-    log: PathLike, *, onnx: PathLike | None = None, out: PathLike | None = None, overwrite: bool = False
+    log: StrPath, *, onnx: StrPath | None = None, out: StrPath | None = None, overwrite: bool = False
 ) -> dict[str, Any]:
     """What `buildprof log --json` prints. `onnx` maps layers to that model's nodes; `out` is a folder for reports."""
     return log_data(LogJob(log, onnx, out, overwrite).run())
 
 
-def run_from_log(path: PathLike, onnx: PathLike | None = None) -> Run:
+def run_from_log(path: StrPath, onnx: StrPath | None = None) -> Run:
     """The log as a run with one trial for each build, in memory."""
     job = LogJob(path, onnx)
     record = _events(job.run(), job.model)
@@ -95,7 +93,7 @@ class LogEvidence:
     states_settings: bool  # False: `settings` are only the defaults
 
 
-def evidence_from_log(path: PathLike) -> LogEvidence:
+def evidence_from_log(path: StrPath) -> LogEvidence:
     account = LogJob(path, None).run()
     build, stated = account.focus, account.focus.logged.stated
     findings = [it for it in findings_of(build.logged) if it.code not in ("not_verbose", "no_timestamps")]

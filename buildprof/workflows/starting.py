@@ -12,13 +12,12 @@ from msgspec import structs
 from buildprof.builder.workers import BuilderChoice
 from buildprof.commandlines.command import CheckRun
 from buildprof.records.errors import InputError
+from buildprof.records.files import StrPath
 from buildprof.records.findings import Finding
 from buildprof.records.settings import Settings
 from buildprof.records.shapes import Profile
 from buildprof.records.trials import TrialResult
 from buildprof.search.strategy import Strategy, load_strategy
-
-StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

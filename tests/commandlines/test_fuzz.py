@@ -1,4 +1,4 @@
-"""Damaged commands end in an answer or an InputError. BUILDPROF_FUZZ_CASES=200000 runs more of them."""
+"""Damaged commands end in an answer or an InputError. BUILDPROF_FUZZ=200000 runs more of them."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from buildprof.workflows.explaining import explain
 from buildprof.workflows.from_command import from_command
 from tests.support import parse
 
-CASES = int(os.environ.get("BUILDPROF_FUZZ_CASES", "300"))
+CASES = int(os.environ.get("BUILDPROF_FUZZ", "300"))
 SEEDS = [
     "trtexec --onnx=m.onnx ^\n--fp16 --minShapes=x:1x3 --maxShapes='x':4x3 --memPoolSize=workspace:2G,dlaSRAM:1 "
     "--tacticSources=+CUBLAS,-CUDNN --precisionConstraints=obey --layerPrecisions=*:fp16 --inputIOFormats=fp16:chw",

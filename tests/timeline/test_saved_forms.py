@@ -138,11 +138,11 @@ NOISE = [
 
 
 def test_damaged_logs_are_explained_or_refused(tmp_path):
-    """BUILDPROF_FUZZ_ROUNDS runs it for longer."""
+    """BUILDPROF_FUZZ runs it for longer."""
     samples = [TEXT.encode(), *(path.read_bytes() for path in sorted(SHARED.glob("public/*.log")))]
     samples = [[line for line in sample.split(b"\n") if b"Tactic" not in line[:50]] for sample in samples]
     samples = [[*lines[:250], *lines[250:][-120:]] for lines in samples]
-    answered, rounds = 0, int(os.environ.get("BUILDPROF_FUZZ_ROUNDS", "60"))
+    answered, rounds = 0, int(os.environ.get("BUILDPROF_FUZZ", "60"))
     for seed in range(rounds):
         chance = random.Random(seed)
         lines = list(chance.choice(samples))

@@ -17,8 +17,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from buildprof.records.findings import Basis, GrowthPoint, Suspect
 from buildprof.records.run import Run
-from buildprof.records.units import figure
-from buildprof.report.phrases import printable, shortened
+from buildprof.records.units import figure, shortened
+from buildprof.report.phrases import printable
 
 # matplotlib wants real colours, so these stand for the page's until the SVG is written.
 _INK, _FAINT, _LINE, _CARD, _HEAT, _GOOD, _BAD = _STAND_INS = tuple(f"#01020{digit}" for digit in range(7))

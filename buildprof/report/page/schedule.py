@@ -41,6 +41,8 @@ def schedule(run: Run) -> Schedule:
         steps = [step for step in run.skipped if step.reason == reason]
         rows.append(Row(steps[0].at, label=", ".join(step.step for step in steps), skipped_because=reason))
     end = max((it.start.at + it.result.seconds for it in trials), default=0.0)
+    if run.start.command == "diagnose":  # a build taken from a log may be hours longer than the run
+        end = min(end, run.seconds)
     limits = (it.start.at + run.start.budget for it in builds)
     seconds = max([end, *(limit for limit in limits if limit <= _BUDGET_SHOWN_UP_TO * end)])
     delivered = frozenset(piece.trial for piece in run.delivery.pieces) if run.delivery else frozenset()

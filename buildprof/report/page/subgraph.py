@@ -6,8 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from buildprof.records.outline import Sketch, SketchBox
-from buildprof.records.units import counted
-from buildprof.report.phrases import shortened
+from buildprof.records.units import counted, shortened
 
 _WIDTH, _HEIGHT = 164, 34
 _STEP_ACROSS, _STEP_DOWN = 176, 50

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from buildprof.records.logs import Binding, Stated
+from buildprof.records.logs import LoggedBinding, Stated
 from buildprof.records.secrets import mask_secrets
 from buildprof.records.shapes import ShapeRange
 
@@ -187,20 +187,20 @@ def _counts(stated: Stated, inputs: str, outputs: str) -> None:
 
 @_reads(r"Adding network input: (.{1,300}) with dtype: (\w+), dimensions: \(([^)]*)\)")
 def _input(stated: Stated, name: str, kind: str, shape: str) -> None:
-    _bind(stated, Binding(name, "input", kind, _numbers(shape)))
+    _bind(stated, LoggedBinding(name, "input", kind, _numbers(shape)))
 
 
 @_reads(r"Marking .{1,300} as output: (.{1,300})")
 def _output(stated: Stated, name: str) -> None:
-    _bind(stated, Binding(name, "output"))
+    _bind(stated, LoggedBinding(name, "output"))
 
 
 @_reads(r"(?:Created )?([Ii]n|[Oo]ut)put binding for (.{1,300}) with dimensions ?([\dx]*)(?: and type (\w+))?")
 def _binding(stated: Stated, side: str, name: str, shape: str, kind: str | None) -> None:
-    _bind(stated, Binding(name, "input" if side.lower() == "in" else "output", kind, _numbers(shape)))
+    _bind(stated, LoggedBinding(name, "input" if side.lower() == "in" else "output", kind, _numbers(shape)))
 
 
-def _bind(stated: Stated, binding: Binding) -> None:
+def _bind(stated: Stated, binding: LoggedBinding) -> None:
     if known := stated.bindings.get(binding.name):
         known.type, known.shape = known.type or binding.type, known.shape or binding.shape
     elif len(stated.bindings) < _MOST_ITEMS:
