@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from buildprof.processes.child import Child, Reply
+from buildprof.processes.child import Reply
 from buildprof.records.events import TrialFinished, TrialStarted
 from buildprof.records.folder import RunFolder
 from buildprof.records.journal import Journal
@@ -21,19 +21,22 @@ from buildprof.records.settings import Settings
 from buildprof.records.trials import StopEarly, Trial, TrialResult
 
 from .caches import SharedCache
+from .pools import NodeLost, Pool, Worker
 from .seats import Claim, Seats
 from .watching import Running, Watch
-from .workers import WorkerFailed, Workers
+from .workers import WorkerFailed
 
+_RETRIES_AFTER_A_LOST_NODE = 2
+_NODE_LOST = "Its node left the cluster."
 _GROWTH_BEFORE_RETIRING = 1 << 30  # memory that a worker keeps would count against its next trial
 # Stored runs know their trials by keys in which these first settings always appear, and the rest only if set.
 _SETTINGS_ALWAYS_IN_A_KEY = 17
 
 
-class LocalGate:
+class Gate:
     def __init__(
         self,
-        workers: Workers,
+        workers: Pool[Any],
         folder: RunFolder,
         journal: Journal,
         *,
@@ -102,14 +105,14 @@ class LocalGate:
                 return Reply("timeout", 0.0, 0)
             try:
                 reply = worker.result().ask(request, self._until - time.monotonic(), self._memory)
-            except WorkerFailed as error:
+            except (WorkerFailed, NodeLost) as error:
                 return Reply("stopped", 0.0, 0, error=str(error))
             if reply.status != "done" or "failed" in reply.value:
                 worker.result().kill()  # a CUDA error stays with its process
             return reply
 
     @contextmanager
-    def _worker(self, claim: Claim, stopped: Callable[[], bool]) -> Iterator[Future[Child] | None]:
+    def _worker(self, claim: Claim, stopped: Callable[[], bool]) -> Iterator[Future[Worker] | None]:
         """One that has started, or failed to. None if it is no longer wanted."""
 
         def unwanted() -> bool:
@@ -129,9 +132,16 @@ class LocalGate:
                 pool.give_back(worker)
 
     def _run(self, running: Running) -> TrialResult:
-        trial, key = running.trial, _key(running.trial)
+        key = _key(running.trial)
         if past := self._recall(key, running):
             return past
+        for _ in range(_RETRIES_AFTER_A_LOST_NODE):
+            if (result := self._attempt(key, running)).error != _NODE_LOST:
+                return result
+        return self._attempt(key, running)
+
+    def _attempt(self, key: str, running: Running) -> TrialResult:
+        trial = running.trial
         times_nothing = trial.settings.optimization_level == 0
         claim = Claim(trial.cpu_bound or times_nothing, running.is_compiling, times_nothing)
         with self._worker(claim, running.stopped.is_set) as worker:
@@ -142,6 +152,8 @@ class LocalGate:
                 result = self._build(number, key, running, worker.result())
             except WorkerFailed as error:
                 result = TrialResult(number, "crashed", 0.0, error=f"The builder did not start: {error}")
+            except NodeLost:
+                result = TrialResult(number, "stopped", round(running.seconds, 3), error=_NODE_LOST)
         self._record_end(trial, result)
         return result
 
@@ -158,7 +170,7 @@ class LocalGate:
             usable = past.status == "failed" or (past.status == "timeout" and past.seconds >= trial.limit)
         return past if usable else None
 
-    def _build(self, number: int, key: str, running: Running, child: Child) -> TrialResult:
+    def _build(self, number: int, key: str, running: Running, child: Worker) -> TrialResult:
         trial, log_path = running.trial, self._folder.log(number)
         log_path.unlink(missing_ok=True)
         # A cache would make a second probe look quicker, and level 0 ignores one.

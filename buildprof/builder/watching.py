@@ -12,13 +12,15 @@ from typing import Literal
 
 import msgspec
 
-from buildprof.processes.child import Child, Reply
+from buildprof.processes.child import Reply
 from buildprof.records.bindings import Binding
 from buildprof.records.timeline import MemorySample
 from buildprof.records.trials import Status, StopEarly, Trial, TrialResult
 from buildprof.records.units import format_bytes
 from buildprof.timeline.stamped import LogFollower
 from buildprof.timeline.tracker import Tracker
+
+from .pools import Worker
 
 _Ending = Literal["stopped", "timeout"]
 _LOG_LIMIT_BYTES = 2 << 30
@@ -43,7 +45,7 @@ class Running:
 
 
 class Watch:
-    def __init__(self, running: Running, child: Child, log_path: Path, until: float, cancel: Path | None) -> None:
+    def __init__(self, running: Running, child: Worker, log_path: Path, until: float, cancel: Path | None) -> None:
         """With a `cancel` file, the builder is first asked to stop, so that it can save what it has timed."""
         self._running, self._until, self._cancel = running, until, cancel
         self._log = LogFollower(log_path)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+import psutil
 
 import buildprof.worker
 from buildprof.processes.child import Child
@@ -23,6 +24,7 @@ _WORKER = Path(buildprof.worker.__file__).with_name("__main__.py")
 _KINDS = {"auto": ("tensorrt", "rtx"), "tensorrt": ("tensorrt",), "rtx": ("rtx",)}
 _ALIASES = {"classic": "tensorrt", "tensorrt-rtx": "rtx", "tensorrt_rtx": "rtx"}
 _START_SECONDS = 300
+_SHARE_OF_FREE_MEMORY = 0.9
 _HOW_TO_INSTALL = (
     "Run `pip install tensorrt` (needs an NVIDIA GPU) or `pip install tensorrt-rtx` (builds on any CPU), "
     "or name an interpreter that has one with --builder-python."
@@ -51,12 +53,18 @@ def parse_targets(target: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(f"sm{name}" if name.isdigit() else name for name in names if name)
 
 
+def default_memory_limit() -> int:
+    return int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+
+
 class WorkerFailed(Exception):
     """A worker did not start."""
 
 
 class Workers:
     """A pool that starts looking for a builder at once, and replaces workers in the background."""
+
+    slots: int | None = None
 
     def __init__(self, choice: BuilderChoice) -> None:
         kind = _ALIASES.get(choice.kind.lower(), choice.kind.lower())

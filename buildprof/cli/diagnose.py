@@ -80,6 +80,7 @@ def diagnose(
     builder_python: options.BuilderPython = None,
     target: options.Target = None,
     device: options.Device = None,
+    cluster: Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to run the trials on.")] = None,
     dry_run: Annotated[bool, _flag("--dry-run", "Print the plan, and build nothing.")] = False,
     resume: Annotated[bool, _flag("--resume", "Go on with the run in the output folder.")] = False,
     overwrite: options.Overwrite = False,
@@ -122,6 +123,7 @@ def diagnose(
         "max_pieces": max_pieces,
         "jobs": jobs,
         "memory": memory,
+        "cluster": cluster,
     }
     path = _model_path(model, example)
     if dry_run:

@@ -17,6 +17,8 @@ from .weights import check_external, files_digest, inline, is_external
 
 _LARGE_BYTES = 1 << 20
 _LARGE_EXTERNAL_BYTES = 1 << 16  # lower, because a model with external data may have thousands of mid-sized weights
+_MOST_NODES = 2_000_000
+_MOST_NESTING = 24  # protobuf itself gives up at about 33
 _PROTOBUF_LIMIT = 2 << 30
 _EXPORT = "Export the model to ONNX first (torch.onnx.export)."
 _OTHER_FILES = {
@@ -38,6 +40,7 @@ def load_model(path: Path, *, hashed: bool = True) -> Model:
     path = path.absolute()  # not resolved: external data lies beside a link, not beside its target
     original = _parse(path)
     graph = original.graph
+    _check_size(graph, path)
     name_uniquely(
         [*graph.node, *(inner for node in graph.node for body in subgraphs(node) for inner in all_nodes(body))]
     )
@@ -97,6 +100,16 @@ def _parse(path: Path) -> ModelProto:
     if data.startswith(b"\x08"):  # the tag of ir_version, which every exporter writes first
         raise InputError(f"{path} starts like an ONNX model, but is truncated or damaged. Export or download it again.")
     raise InputError(f"{path} is not an ONNX model. {_EXPORT}")
+
+
+def _check_size(graph: GraphProto, path: Path) -> None:
+    graphs, nodes = [graph], 0
+    for _ in range(_MOST_NESTING + 1):
+        if (nodes := nodes + sum(len(it.node) for it in graphs)) > _MOST_NODES:
+            raise InputError(f"{path} has over {_MOST_NODES:,} nodes. Export its loops as loops, not unrolled.")
+        graphs = [body for it in graphs for node in it.node for body in subgraphs(node)]
+    if graphs:
+        raise InputError(f"{path} nests If and Loop over {_MOST_NESTING} deep. Flatten them, and export it again.")
 
 
 def _checked_order(graph: GraphProto, path: Path) -> list[int]:

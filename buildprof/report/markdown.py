@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from buildprof.records.run import Run
 from buildprof.records.settings import Settings, describe
-from buildprof.records.units import counted, figure, format_bytes, format_seconds
+from buildprof.records.units import counted, figure, format_bytes, format_seconds, shortened
 
 from .phrases import (
     CHECK_WORDS,
@@ -16,7 +16,6 @@ from .phrases import (
     describe_error,
     format_latency,
     printable,
-    shortened,
     status_of,
     time_of,
 )

@@ -36,11 +36,12 @@ from buildprof.search.attribution import read_from_log
 from buildprof.search.context import Candidate, Context
 from buildprof.search.failures import describe_failure
 
+from .capacity import memory_limit
 from .delivery import deliver, report_cache_use
 from .outlining import record_outline
 from .proof import WHEN_ENGINES_ARE_WRONG, Proof
 from .result import Result
-from .session import Job, Session, check_positive, check_tolerance, memory_limit, session
+from .session import Job, Session, check_positive, check_tolerance, session
 
 
 def build(

@@ -74,6 +74,7 @@ def diagnose(
     cold: bool = False,
     command: str | Sequence[str] | None = None,
     log: StrPath | None = None,
+    cluster: str | None = None,
 ) -> Result:
     """Search for a build of `model` that fits `budget`, and write the engines, a recipe and reports to `out`.
 
@@ -85,12 +86,19 @@ def diagnose(
     profiles = parse_profiles(shapes, min_shapes, opt_shapes, max_shapes)
     start = starting_point(model, command, log, settings, profiles, choice, strategy)
     request = Request.of(
-        start, budget=budget, deadline=deadline, allow=allow, max_pieces=max_pieces, jobs=jobs, memory=memory
+        start,
+        budget=budget,
+        deadline=deadline,
+        allow=allow,
+        max_pieces=max_pieces,
+        jobs=jobs,
+        memory=memory,
+        cluster=cluster,
     )
     folder = Path(out) if out is not None else default_folder(start.model.stem, existing=resume or overwrite)
     keep = tuple(Path(path) for path in (log, inputs, start.test_run.test_file) if path)
     RunFolder(folder).check_free(resume=resume, overwrite=overwrite, inputs=[start.model, *keep])
-    with closing(request.start_workers()) as workers:
+    with closing(request.start_workers(cold=cold)) as workers:
         job, findings = request.job(workers, cold=cold)
         samples = read_samples(job.model, job.profiles, inputs, start.test_run.test_file)
         with session(job, workers, folder, progress=progress, overwrite=overwrite, resume=resume, keep=keep) as run:

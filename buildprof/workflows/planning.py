@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from buildprof.builder.workers import Workers
+from buildprof.builder.pools import Pool
 from buildprof.graph.variant import Unworkable, Variant, Workshop
 from buildprof.processes.helper import Helper
 from buildprof.records.settings import describe
@@ -22,7 +22,7 @@ from .session import Job, builder_findings
 _PIECE_COUNTS = (2, 4, 8)
 
 
-def plan(request: Request, workers: Workers) -> dict[str, Any]:
+def plan(request: Request, workers: Pool[Any]) -> dict[str, Any]:
     job, findings = request.job(workers)
     steps = [
         {

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import Any, get_args
 
+from buildprof.builder.pools import Pool
 from buildprof.builder.workers import Workers
 from buildprof.graph.loading import load_model
 from buildprof.graph.profiles import complete_profiles
@@ -16,7 +18,8 @@ from buildprof.records.settings import ready_to_build
 from buildprof.records.units import parse_duration
 from buildprof.search.strategy import Concession
 
-from .session import Job, check_positive, default_jobs, memory_limit
+from .capacity import default_jobs, memory_limit
+from .session import Job, check_positive
 from .starting import Start
 
 _BUDGETS_IN_A_DEADLINE, _SHORTEST_DEADLINE = 4, 120.0
@@ -33,7 +36,8 @@ class Request:
     allowed: frozenset[str]
     max_pieces: int
     jobs: int | None
-    memory: int
+    memory: int | None
+    cluster: str | None
     began: float
 
     @staticmethod
@@ -46,6 +50,7 @@ class Request:
         max_pieces: int,
         jobs: int | None,
         memory: str | int | None,
+        cluster: str | None,
     ) -> Request:
         check_positive(jobs, "--jobs")
         check_positive(max_pieces, "--max-pieces")
@@ -59,14 +64,26 @@ class Request:
             _concessions(allow),
             max_pieces,
             jobs,
-            memory_limit(memory),
+            None if memory is None else memory_limit(memory),
+            cluster,
             time.monotonic(),
         )
 
-    def start_workers(self) -> Workers:
-        return Workers(replace(self.start.choice, plugins=self.start.settings.plugins))
+    def start_workers(self, *, cold: bool = False) -> Pool[Any]:
+        choice = replace(self.start.choice, plugins=self.start.settings.plugins)
+        if self.cluster is None:
+            return Workers(choice)
+        if self.start.settings.timing_cache or choice.device is not None:
+            raise InputError(
+                "Each node of a cluster has its own GPU and timing cache. Drop --device and --timing-cache."
+            )
+        if importlib.util.find_spec("distributed") is None:
+            raise InputError('--cluster needs Dask. Install buildprof with that extra: pip install ".[cluster]".')
+        from buildprof.builder.cluster.pool import ClusterWorkers
 
-    def job(self, workers: Workers, *, cold: bool = False) -> tuple[Job, list[Finding]]:
+        return ClusterWorkers(self.cluster, choice, memory=self.memory, cold=cold)
+
+    def job(self, workers: Pool[Any], *, cold: bool = False) -> tuple[Job, list[Finding]]:
         """The model is loaded while the builder starts, so that a bad one is reported without that wait."""
         model = load_model(self.start.model)
         profiles, findings = complete_profiles(model, self.start.profiles)
@@ -80,8 +97,8 @@ class Request:
             self.budget,
             self.deadline,
             self.began,
-            self.jobs or default_jobs(builder),
-            self.memory,
+            self.jobs or workers.slots or default_jobs(builder, model.weight_bytes),
+            memory_limit(self.memory),
             self.start.strategy_name,
             cold,
         )

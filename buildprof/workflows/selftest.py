@@ -25,8 +25,9 @@ from buildprof.records.trials import BuilderInfo, Role, Trial, TrialResult
 from buildprof.records.units import format_seconds
 from buildprof.search.context import Candidate
 
+from .capacity import memory_limit
 from .proof import Proof
-from .session import Job, Session, memory_limit, session
+from .session import Job, Session, session
 
 _DEADLINE, _BUILD_LIMIT = 180.0, 60.0
 _CANCEL_AFTER, _SECONDS_TO_STOP = 1.5, 5.0

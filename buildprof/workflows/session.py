@@ -11,14 +11,13 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-import psutil
 from rich.console import Console
 
 from buildprof.builder.caches import SharedCache
-from buildprof.builder.gate import LocalGate
-from buildprof.builder.workers import Workers
+from buildprof.builder.gate import Gate
+from buildprof.builder.pools import Pool
 from buildprof.graph.half import Halver
 from buildprof.graph.model import Model, describe_value
 from buildprof.graph.prepare import Preparation
@@ -35,7 +34,6 @@ from buildprof.records.run import Run
 from buildprof.records.settings import Settings, describe
 from buildprof.records.shapes import Profile
 from buildprof.records.trials import BuilderInfo
-from buildprof.records.units import parse_size
 from buildprof.report.terminal import Progress, print_verdict
 from buildprof.version import __version__
 
@@ -43,9 +41,6 @@ from .reporting import open_run, write_reports
 from .result import Result
 
 _SECONDS_FOR_THE_REPORT = 1.5
-_SHARE_OF_FREE_MEMORY = 0.9
-_MOST_DEFAULT_JOBS = 8
-_MEMORY_FOR_A_CLASSIC_JOB = 9 << 30  # twice what starting the builder takes
 
 
 @dataclass(frozen=True)
@@ -79,7 +74,7 @@ class Session:
     job: Job
     folder: RunFolder
     journal: Journal
-    gate: LocalGate
+    gate: Gate
     _cleanup: ExitStack
     result: Result | None = None
 
@@ -98,22 +93,6 @@ class Session:
         return preparation.run(simplifiers, min(seconds, preparation.workshop.seconds_left))
 
 
-def memory_limit(memory: str | int | None) -> int:
-    if memory is None:
-        return int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
-    return parse_size(memory, "--memory")
-
-
-def default_jobs(builder: BuilderInfo) -> int:
-    """RTX takes one core a build. On classic TensorRT, only builds that compile go beyond one to a GPU."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if builder.kind == "rtx":
-        return min(cores, _MOST_DEFAULT_JOBS)
-    memory = min(psutil.virtual_memory().available, builder.gpu_memory)
-    sharing = min(cores // 2, memory // _MEMORY_FOR_A_CLASSIC_JOB, _MOST_DEFAULT_JOBS)
-    return max(1, len(builder.gpus), sharing)
-
-
 def check_positive(value: int | None, flag: str) -> None:
     if value is not None and value < 1:
         raise InputError(f"{flag} {value} is too low: give 1 or more.")
@@ -127,7 +106,7 @@ def check_tolerance(tolerance: float | None) -> None:
 @contextmanager
 def session(
     job: Job,
-    workers: Workers,
+    workers: Pool[Any],
     out: Path,
     *,
     progress: bool,
@@ -146,7 +125,7 @@ def session(
         screen = Progress(Console(stderr=True, quiet=not progress, highlight=False))
         journal = Journal(folder.events, _opening(job), job.began, screen.show, earlier)
         cache = SharedCache.choose(job.builder, job.settings, job.model.source_digest, folder.work, cold=job.cold)
-        gate = LocalGate(workers, folder, journal, jobs=job.jobs, memory=job.memory, until=job.until, cache=cache)
+        gate = Gate(workers, folder, journal, jobs=job.jobs, memory=job.memory, until=job.until, cache=cache)
         screen.running = lambda: list(gate.running.values())
         cleanup = ExitStack()
         current = Session(job, folder, journal, gate, cleanup)

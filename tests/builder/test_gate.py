@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from buildprof import InputError, Settings
-from buildprof.builder.gate import LocalGate
+from buildprof.builder.gate import Gate
 from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
 from buildprof.examples.patterns import gather_add
 from buildprof.records.folder import RunFolder
@@ -32,9 +32,7 @@ def open_gate(tmp_path):
             workers.builder(math.inf)
             start = read_run(STORED / "run/events.jsonl").start
             journal = stack.enter_context(closing(Journal(folder.events, start, time.monotonic(), lambda event: None)))
-            return stack.enter_context(
-                closing(LocalGate(workers, folder, journal, jobs=1, memory=memory, until=math.inf))
-            )
+            return stack.enter_context(closing(Gate(workers, folder, journal, jobs=1, memory=memory, until=math.inf)))
 
         yield gate
 

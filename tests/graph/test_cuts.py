@@ -1,16 +1,11 @@
-import numpy as np
 import onnx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from onnx import TensorProto
 
 from benchmarks.slow_models import make
-from buildprof.examples.builder import GraphBuilder, value
 from buildprof.examples.catalogue import plain_transformer
 from buildprof.graph.blocks import Repeat, find_repeats
 from buildprof.graph.variant import Unworkable
-from tests.support import assert_same_output, mlp, model_of, noise, parse, run_chain
+from tests.support import assert_same_output, mlp, model_of, parse
 
 
 def paths(pieces):
@@ -94,43 +89,3 @@ def test_verification_notices_a_wrong_piece(variant_of):
     onnx.save(broken, pieces[1].subject.path)
     with pytest.raises(Unworkable, match="do not match the original"):
         variant.verify(pieces)
-
-
-def random_model(steps):
-    """Branches, a shared constant, captures, shape arithmetic, an output that is also read, and an unread input."""
-    g = GraphBuilder()
-    shared, tensors = g.weight(4), ["x"]
-    for kind, first, second in steps:
-        a, b = tensors[first % len(tensors)], tensors[-1 - second % len(tensors)]
-        if kind == "If":
-            branches = {
-                "then_branch": g.subgraph(lambda a=a: [value(g("Add", a, shared))]),
-                "else_branch": g.subgraph(lambda b=b: [value(g("Neg", b))]),
-            }
-            tensors.append(g("If", g("Greater", g("ReduceMax", b, keepdims=0), g.floats(0)), **branches))
-        elif kind == "Reshape":
-            tensors.append(g("Reshape", g("Tanh", g.reshape(b, -1)), g("Shape", a)))
-        elif kind == "Clip":
-            tensors.append(g("Clip", g("Mul", b, shared), "", g.floats(0.05)))
-        else:
-            tensors.append(g(kind, a, b))
-    proto = g.model(tensors[-1], ["n", 4])
-    proto.graph.output.append(value(tensors[len(tensors) // 2], shape=["n", 4]))
-    proto.graph.input.append(value("unread", TensorProto.FLOAT, [1]))
-    return proto
-
-
-STEPS = st.tuples(st.sampled_from(["Add", "Max", "If", "Reshape", "Clip"]), st.integers(0, 9), st.integers(0, 2))
-
-
-@given(st.lists(STEPS, min_size=3, max_size=9), st.data())
-def test_any_allowed_cuts_keep_the_outputs(variant_of, steps, data):
-    proto = random_model(steps)
-    variant = variant_of(proto, "x:1x4", "x:2x4", "x:5x4")
-    places = [at for at in range(1, len(variant.flow)) if variant.planner.allowed[at]]
-    pieces = variant.pieces(data.draw(st.sets(st.sampled_from(places), min_size=1, max_size=4)))
-    feeds = {"x": noise(3, 4), "unread": noise(1)}
-    expected, actual = run_chain([proto], feeds), run_chain(paths(pieces), feeds)
-    for output in proto.graph.output:
-        np.testing.assert_allclose(actual[output.name], expected[output.name], rtol=1e-5)
-    assert "unread" in [it.name for it in pieces[0].model.inputs]

@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 from buildprof import InputError
+from buildprof.examples.builder import value
+from buildprof.graph import loading
 from buildprof.graph.loading import graph_digest, load_model
 from buildprof.graph.profiles import complete_profiles
 from buildprof.graph.weights import save_model
@@ -105,3 +107,30 @@ def test_guessed_shapes_keep_named_dimensions_equal(saved):
 def test_shapes_that_do_not_suit_the_model(saved, shapes, message):
     with pytest.raises(InputError, match=message):
         complete_profiles(load_model(saved(parse(DYNAMIC))), parse_profiles(shapes, None, None, None))
+
+
+def test_the_links_of_a_hugging_face_cache_load(saved, tmp_path):
+    path = saved(model_of(mlp, 2), save_as_external_data=True, location="model.onnx_data")
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/abc/onnx"
+    blobs.mkdir()
+    snapshot.mkdir(parents=True)
+    for number, name in enumerate((path.name, "model.onnx_data")):
+        (tmp_path / name).rename(blobs / str(number))
+        (snapshot / name).symlink_to(f"../../../blobs/{number}")
+    assert load_model(snapshot / path.name).weight_bytes > 2 * 64 * 64 * 4
+
+
+def nested(g, x, depth):
+    if not depth:
+        return g("Neg", x)
+    inner, other = g.subgraph(lambda: [value(nested(g, x, depth - 1))]), g.subgraph(lambda: [value(g("Neg", x))])
+    return g("If", g.constant(True), then_branch=inner, else_branch=other)
+
+
+def test_a_graph_beyond_the_limits_is_refused(saved, monkeypatch):
+    assert load_model(saved(model_of(nested, 24))).size == 50
+    with pytest.raises(InputError, match="over 24 deep"):
+        load_model(saved(model_of(nested, 25)))
+    monkeypatch.setattr(loading, "_MOST_NODES", 40)
+    with pytest.raises(InputError, match="over 40 nodes"):
+        load_model(saved(model_of(nested, 24)))

@@ -1,0 +1,58 @@
+"""Killing buildprof, or its children, at random moments."""
+
+import contextlib
+import random
+import subprocess
+import time
+
+import psutil
+import pytest
+
+import buildprof
+from buildprof.workflows.reporting import write_reports
+from tests.support import SPLIT_ONLY, assert_same_output, command, eventually, is_gone, mlp, model_of
+
+PROTO = model_of(mlp, 6)
+
+
+def start(model, strategy, out):
+    arguments = ("diagnose", model, "--out", out, "--strategy", strategy, "--no-simplify")
+    process = psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    eventually(lambda: (out / "events.jsonl").exists() and (out / "events.jsonl").stat().st_size)
+    return process
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    """The inputs, how long a run takes once its record is open, and how large its engines are."""
+    folder = tmp_path_factory.mktemp("faults")
+    (folder / "model.onnx").write_bytes(PROTO.SerializeToString())
+    (folder / "split.toml").write_text(SPLIT_ONLY)
+    process, began = start(folder / "model.onnx", folder / "split.toml", folder / "run"), time.monotonic()
+    eventually(lambda: "run_finished" in (folder / "run/events.jsonl").read_text())
+    seconds = time.monotonic() - began
+    process.communicate()
+    sizes = [engine.stat().st_size for engine in sorted((folder / "run/engines").iterdir())]
+    return folder / "model.onnx", folder / "split.toml", seconds, sizes
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_run_that_is_killed_resumes_to_a_right_result(undisturbed, tmp_path, seed):
+    (model, strategy, seconds, sizes), chance, out = undisturbed, random.Random(seed), tmp_path / "run"
+    process = start(model, strategy, out)
+    time.sleep(chance.uniform(0, 1.1 * seconds))
+    children = process.children(recursive=True)
+    for victim in children if seed % 3 == 0 else [process]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            victim.kill()
+    assert "Traceback" not in process.communicate()[1]
+    eventually(lambda: all(map(is_gone, children)))
+
+    finished = [trial for trial in write_reports(out).report["trials"] if trial["status"] == "built"]
+    result = buildprof.diagnose(model, out=out, strategy=strategy, simplify=False, resume=True)
+    assert result.outcome == "built"
+    assert_same_output(PROTO, [out / piece["onnx"] for piece in result.report["result"]["pieces"]])
+    if len(result.engines) == len(sizes):  # a killed worker may have led to finer cuts
+        assert [engine.stat().st_size for engine in result.engines] == pytest.approx(sizes, rel=0.01)
+    rebuilt = [it["label"] for it in result.report["trials"] if it["status"] == "built"][len(finished) :]
+    assert seed % 3 == 0 or not {trial["label"] for trial in finished}.intersection(rebuilt)
