@@ -33,7 +33,11 @@ def install(extras: str) -> None:
 def main() -> None:
     testing = sys.argv[1:2] == ["test"]
     install("rtx,dev" if testing else "rtx")
-    command = [str(PYTHON), "-m", *(["pytest", *(sys.argv[2:] or ["-n", "2"])] if testing else ["buildprof", *sys.argv[1:]])]
+    command = [
+        str(PYTHON),
+        "-m",
+        *(["pytest", *(sys.argv[2:] or ["-n", "2"])] if testing else ["buildprof", *sys.argv[1:]]),
+    ]
     if testing:
         os.chdir(ROOT)
     if os.name != "nt":
