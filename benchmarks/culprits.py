@@ -1,6 +1,6 @@
 """How soon, and how exactly, diagnose names and cures a culprit, beside Polygraphy's reducer and a blind ladder.
 
-python -m benchmarks.culprits                                    everything; over an hour on two cores
+python -m benchmarks.culprits                                    everything; about two hours on two cores
 python -m benchmarks.culprits needle_newton --baseline-seeds 0   one kind, with no baselines
 
 The real exports need torch, transformers and huggingface_hub. Run it with nothing else running.
