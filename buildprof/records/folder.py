@@ -44,6 +44,10 @@ class RunFolder:
     def trial_engine(self, trial: int) -> Path:
         return self.work / f"trial-{trial:03}.engine"
 
+    def check_holds_run(self) -> None:
+        if not self.events.is_file():
+            raise InputError(f"{self.root} holds no run (it has no events.jsonl). Name the --out folder of one.")
+
     def check_free(self, *, resume: bool, overwrite: bool, inputs: Iterable[Path]) -> None:
         """Refuse a folder in which this run would destroy something that the user did not give up."""
         if self.root.exists() and not self.root.is_dir():

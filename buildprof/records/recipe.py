@@ -5,6 +5,7 @@ This is a stored format. Add fields with defaults; a change of meaning needs a n
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import msgspec
@@ -82,6 +83,11 @@ def read_recipe(path: Path) -> Recipe:
             f"{path} needs at least one job, and one more piece than cuts. Undo the edit, or diagnose again."
         )
     return recipe
+
+
+def model_file(recipe_path: Path, recipe: Recipe) -> Path:
+    """Where the user's model was when the recipe was written."""
+    return Path(os.path.normpath(recipe_path.resolve().parent / recipe.model.path))
 
 
 def file_of(recipe_path: Path, relative: str) -> Path:

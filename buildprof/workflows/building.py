@@ -28,7 +28,7 @@ from buildprof.records.events import Blamed, Found, Outcome, RunFinished
 from buildprof.records.files import StrPath
 from buildprof.records.findings import Finding
 from buildprof.records.folder import RunFolder
-from buildprof.records.recipe import Recipe, file_of, read_recipe
+from buildprof.records.recipe import Recipe, file_of, model_file, read_recipe
 from buildprof.records.settings import Settings, ready_to_build
 from buildprof.records.trials import Subject, Trial
 from buildprof.records.units import format_seconds, listed, parse_duration
@@ -132,7 +132,7 @@ def _settings(recipe: Recipe, path: Path, timing_cache: StrPath | None, plugins:
 
 
 def _source_model(recipe: Recipe, path: Path, given: StrPath | None) -> Model:
-    recorded = Path(os.path.normpath(path.resolve().parent / recipe.model.path))
+    recorded = model_file(path, recipe)
     if given is None and not recorded.exists():
         raise InputError(f"The recipe's model is no longer at {recorded}. Say where it is with --model.")
     model = load_model(recorded if given is None else Path(given))

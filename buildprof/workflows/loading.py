@@ -41,8 +41,7 @@ class Delivered:
     @staticmethod
     def open(path: StrPath, plugins: Sequence[StrPath]) -> Delivered:
         folder = RunFolder(Path(path))
-        if not folder.events.is_file():
-            raise InputError(f"{folder.root} holds no run (it has no events.jsonl). Name the --out folder of one.")
+        folder.check_holds_run()
         run = read_run(folder.events)
         if run.delivery is None:
             raise InputError(f"The run in {folder.root} gave no engine. Its report.html says why.")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 
-from buildprof.records.errors import InputError
 from buildprof.records.files import write_bytes
 from buildprof.records.folder import RunFolder
 from buildprof.records.journal import read_run
@@ -23,8 +22,7 @@ from .result import Result
 
 
 def open_run(folder: RunFolder) -> Run:
-    if not folder.events.is_file():
-        raise InputError(f"{folder.root} holds no run (it has no events.jsonl). Name the --out folder of one.")
+    folder.check_holds_run()
     run = read_run(folder.events)
     for number, trial in run.trials.items():
         if not trial.finished:  # buildprof was killed; the trial's log says how far it came

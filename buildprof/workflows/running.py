@@ -23,7 +23,7 @@ from buildprof.graph.variant import Workshop
 from buildprof.processes.helper import Helper
 from buildprof.records.checks import EngineCheck
 from buildprof.records.errors import InputError, suggest
-from buildprof.records.recipe import read_recipe
+from buildprof.records.recipe import model_file, read_recipe
 from buildprof.records.shapes import Dims, Profile, parse_profiles
 from buildprof.worker.running import load_arrays
 
@@ -79,7 +79,7 @@ def run_engines(
 
 
 def _model_of(run: Delivered, given: Path | None) -> Model:
-    path = given or Path(os.path.normpath(run.folder.root.resolve() / read_recipe(run.folder.recipe).model.path))
+    path = given or model_file(run.folder.recipe, read_recipe(run.folder.recipe))
     if not given and not path.is_file():
         raise InputError(f"The model to compare with is no longer at {path}. Say where it is with --model.")
     model = load_model(path)
