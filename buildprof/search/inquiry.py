@@ -15,13 +15,13 @@ from buildprof.records.trials import TrialResult
 from buildprof.records.units import format_seconds
 
 from .attribution import read_from_log
-from .context import Context
+from .context import Candidate, Context
 from .failures import guilty_nodes
 from .locating.failing import locate_failure
 from .locating.located import Located
 from .locating.locator import Locator
 from .locating.probes import Bench, OutOfTime, Prober
-from .locating.verdict import explain, findings_of
+from .locating.verdict import explain, explain_by_rolling, findings_of
 from .shortage import what_ran_out
 
 _BUDGETS_KEPT_FOR_A_CURE = 2
@@ -66,6 +66,11 @@ class Inquiry:
         if verdict == "layers" and not self._context.always_locate:
             return "the log itself timed the slow layers"
         return "the build was not slow" if verdict == "none" and not self._context.always_locate else None
+
+    def learn_from_rolling(self, rolled: Candidate) -> None:
+        if self.bottleneck.verdict == "unknown" and self.attempt.result.timeline.main_work == "compiler":
+            nodes = rolled.variant.rewrites[-1].nodes
+            self._blame(explain_by_rolling(self.attempt.variant, nodes, rolled.seconds, self.bottleneck))
 
     def bench(self, *, leave_time: bool) -> Bench:
         context, left = self._context, self._context.seconds_left

@@ -166,7 +166,7 @@ class Ladder:
             report("step_failed", f"The step '{step.name}' made the build fail ({error}), and was left.")
 
     def _locate(self, step: Step) -> None:
-        inquiry, fits = self.standing.inquiry, self.standing.fits
+        inquiry, best, fits = self.standing.inquiry, self.standing.best, self.standing.fits
         reason = inquiry.why_not_probe if inquiry else "no build has run"
         if self._context.seconds_left <= 0:
             reason = reason or "the deadline has passed"
@@ -175,6 +175,8 @@ class Ladder:
                 inquiry.probe(has_engine=fits and not wants_a_faster_engine(self.standing))
         elif reason and not fits:
             self._context.emit(StepSkipped(step.name, reason))
+        if inquiry and best and fits and any(it.name == best.step and it.action == "roll" for it in self._steps):
+            inquiry.learn_from_rolling(best)
 
     def _roll(self, step: Step, later: Sequence[Step]) -> None:
         if reason := self._forms.why_not_rolled:

@@ -127,6 +127,13 @@ def test_identical_blocks_are_paid_for_once(variant_of):
     assert (gate.labels(), climb.bottleneck.verdict) == (["as given", "blocks rolled"], "spread")
 
 
+def test_where_probes_prove_nothing_the_rolled_build_explains_the_time(variant_of):
+    gate = ScriptedGate(lambda trial, nodes: "no" if "probe" in trial.label else 0.03 * len(nodes))
+    climb = Climb(gate, variant_of(plain_transformer(12)))
+    assert "probes_inconclusive" in climb.findings and climb.bottleneck.verdict == "spread"
+    assert "the number of its alike blocks" in climb.bottleneck.explanation
+
+
 def test_a_model_without_blocks_is_not_rolled(variant):
     assert "too few" in Climb(ScriptedGate(by_level({0: 5})), variant).skipped["blocks rolled"]
 

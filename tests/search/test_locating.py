@@ -155,6 +155,18 @@ def test_a_part_that_takes_another_path_alone_is_built_with_a_healthy_block(vari
     assert len(named & truth.must) >= 0.9 * len(truth.must) and len(named - truth.may) <= 2
 
 
+def test_on_classic_no_probe_is_too_small_for_the_compiler(variant_of):
+    sizes = []
+
+    def cost(trial, nodes):
+        sizes.append(len(nodes))
+        return 0.03 * len(nodes)
+
+    bottleneck = Climb(ScriptedGate(cost), variant_of(plain_transformer(12)), steps=LOCATE).bottleneck
+    assert min(sizes) > 40
+    assert "alike blocks take" in bottleneck.explanation and "In a block" not in bottleneck.explanation
+
+
 def test_probes_that_all_fail_clear_nothing(variant_of):
     variant = variant_of(plain_transformer(6))
     gate = ScriptedGate(lambda trial, nodes: "no" if "probe" in trial.label else 99 if len(nodes) > 400 else 0.5)

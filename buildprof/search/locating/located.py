@@ -8,6 +8,7 @@ from buildprof.graph.variant import Variant
 from buildprof.records.findings import Basis
 
 from .growth import Growth
+from .segments import BLOCK
 from .survey import Cost
 
 _MOST = 0.75
@@ -41,9 +42,14 @@ class Located:
     fixed: float = 0.0
     culprits: list[Culprit] = field(default_factory=list)
     healthy: list[Cost] = field(default_factory=list)
-    block_parts: list[Cost] = field(default_factory=list)  # of one block of the costliest healthy run
+    block_parts: list[Cost] = field(default_factory=list)  # of one of `blocks`
     finished: bool = False
     conclusive: bool = True
+
+    @property
+    def blocks(self) -> Cost | None:
+        """The costliest healthy run of alike blocks."""
+        return max((it for it in self.healthy if it.period >= BLOCK), key=lambda it: it.seconds, default=None)
 
     @property
     def seconds(self) -> float:

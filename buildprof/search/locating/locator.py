@@ -164,10 +164,9 @@ class Locator:
         culprit.growth, culprit.unrolled_steps = None, 0
 
     def _look_inside_a_block(self) -> None:
-        blocks = [cost for cost in self._found.healthy if cost.period >= BLOCK]
-        if not blocks:
+        cost = self._found.blocks
+        if not cost or self._prober.needs_company:  # which costs far more than a part of a block, and would hide it
             return
-        cost = max(blocks, key=lambda it: it.seconds)
         run = max(cost.segments, key=lambda segment: len(segment.positions))
         starts = set(self._prober.variant.planner.block_starts)
         first = next((at for at in range(run.period) if run.positions[at] in starts), 0)

@@ -115,7 +115,9 @@ class Prober:
         self.compiled = compiled  # the whole model's time went into a ForeignNode
         self.segments = segments_of(self.structure)
         self._in_blocks = {at for segment in self.segments if segment.period >= BLOCK for at in segment.positions}
-        self._needs_company = False
+        # Classic TensorRT hands its compiler only graphs that look like a transformer's.
+        self._on_classic_compiler = compiled and bench.context.builder.kind == "tensorrt"
+        self.needs_company = self._on_classic_compiler and bool(self._in_blocks)
         self._timings: dict[int, Timing | None] = {}
         self._turns: dict[int, threading.Lock] = {}
 
@@ -151,7 +153,7 @@ class Prober:
     def result_of(self, positions: Sequence[int], limit: float, *, repeat: bool = False) -> TrialResult:
         # In a file of its own: another probe may come to the same part, and discard it sooner.
         part = with_concats_trimmed(self.variant.part(positions))
-        if self.compiled and self.bench.context.builder.kind == "tensorrt":
+        if self._on_classic_compiler:
             part = with_entry_casts(part)
         piece = self.variant.written(part, name=f"probe-{threading.get_ident()}-")
         label = f"probe: {counted(len(positions), 'node')} from {self.variant.name_at(positions[0])}"
@@ -161,17 +163,11 @@ class Prober:
             self.variant.discard(piece)
 
     def _build(self, positions: Sequence[int], limit: float, *, repeat: bool = False) -> Timing | None:
-        company = self._company(positions) if self._needs_company else []
+        company = self._company(positions) if self.needs_company else []
         fixed = self.calibration.fixed + self.healthy(company)
         result = self.result_of([*positions, *company], limit + fixed + 0.001, repeat=repeat)
-        if result.status not in ("built", "timeout"):
+        if result.status not in ("built", "timeout") or (self.compiled and self._took_another_path(result)):
             return None
-        if self.compiled and self._took_another_path(result):
-            if company or not self._company(positions):
-                return None
-            # Classic TensorRT hands its compiler only graphs that look like a transformer's.
-            self._needs_company = True
-            return self._build(positions, limit)
         if result.built:
             return Timing(max(0.0, opaque_seconds(result) - fixed), at_least=False)
         return Timing(limit, at_least=True)

@@ -6,6 +6,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from buildprof.graph.variant import Variant
 from buildprof.records.findings import Basis, Bottleneck, Finding, GrowthPoint, OpCost, Suspect
 from buildprof.records.units import counted, figure, format_seconds, listed
@@ -13,7 +15,6 @@ from buildprof.records.units import counted, figure, format_seconds, listed
 from .advice import advice_for
 from .growth import Growth
 from .located import Culprit, Located
-from .survey import Cost
 
 _MOST_MODULES = 8
 
@@ -37,6 +38,15 @@ def explain(located: Located, before: Bottleneck, *, failed: bool, lower_bound: 
     if failed or not (located.finished and located.conclusive and located.healthy):
         return before
     return _spread(located, before, lower_bound)
+
+
+def explain_by_rolling(variant: Variant, nodes: Sequence[str], seconds: float, before: Bottleneck) -> Bottleneck:
+    """The rolled model holds one block and all else, so its quick build shows what the other blocks cost."""
+    words = (
+        f"The time comes from the number of its alike blocks: {_describe(variant, variant.positions_of(nodes))}. "
+        f"With one block compiled for them all, the model builds in {format_seconds(seconds)}."
+    )
+    return replace(before, verdict="spread", explanation=f"{words} Without that, {before.explanation}")
 
 
 def findings_of(located: Located, *, failed: bool) -> Iterator[Finding]:
@@ -134,20 +144,18 @@ def _spread(located: Located, before: Bottleneck, lower_bound: float) -> Bottlen
     ]
     ops = _ranked([(variant, it.positions, it.seconds, "estimated") for it in located.healthy])
     regions: tuple[Suspect, ...] = ()
-    if parts and (in_block := sum(part.seconds for part in parts)):
-        blocks: Cost = max(
-            (it for it in located.healthy if parts[0].positions[0] in it.positions), key=lambda it: it.seconds
-        )
+    if blocks := located.blocks:
         each = format_seconds(blocks.growth.points[0].seconds / blocks.growth.points[0].count)
         growth = f", and their cost grows {blocks.growth}" if str(blocks.growth) else ""
         words.append(f"Its {blocks.count} alike blocks take {each} each alone{growth}.")
+        curve = _curve(blocks.growth, blocks.unit)
+        regions = (Suspect((), (), round(blocks.seconds, 2), blocks.basis, str(blocks.growth), curve),)
+    if blocks and (in_block := sum(part.seconds for part in parts)):
         dearest = _describe(variant, parts[0].positions, named_by_module=False)
         words.append(f"In a block, {dearest} cost most: {parts[0].seconds / in_block:.0%}.")
         ops = _ranked(
             [(variant, it.positions, blocks.seconds * it.seconds / in_block, "estimated") for it in parts], blocks.count
         )
-        curve = _curve(blocks.growth, blocks.unit)
-        regions = (Suspect((), (), round(blocks.seconds, 2), blocks.basis, str(blocks.growth), curve),)
     if not fits:
         words.append(
             f"The whole build would take {figure(whole, 'estimated' if whole > lower_bound else 'lower_bound')}."
