@@ -57,9 +57,10 @@ def finished(folder, job):
     return buildprof.Result(folder, json.loads((folder / "report.json").read_text(encoding="utf-8")))
 
 
-def first_engine_at(folder):
+def delivered_at(folder):
+    """Of the engine that the run ended with, which is the one that is timed."""
     events = map(json.loads, (folder / "events.jsonl").read_text(encoding="utf-8").splitlines())
-    return next(event["at"] for event in events if event["event"] == "delivered")
+    return max(event["at"] for event in events if event["event"] == "delivered")
 
 
 def checks(arguments, model, profiles, settings, engines):
@@ -104,7 +105,7 @@ def main(arguments):
 
     run, again = arguments.out / "diagnose", arguments.out / "recipe"
     shared = {"builder_python": arguments.builder_python, "cold": True, "progress": True}
-    limits = {"budget": plain / 3, "deadline": arguments.deadline}
+    limits = {"budget": plain / 3, "deadline": arguments.deadline, "first": arguments.first}
     asked = {"shapes": arguments.shapes, "settings": settings, "builder": "tensorrt", **limits, **shared}
     found = finished(run, lambda: buildprof.diagnose(arguments.model, out=run, **asked))
     if not found.engines:
@@ -117,8 +118,8 @@ def main(arguments):
     timed, graphed = checks(arguments, model, profiles, settings, plans)
     builds = [plain, *(it.report["result"]["build_seconds"] for it in runs)]
     names = ("plain Polygraphy", f"diagnose: {found.report['result']['step']}", "its recipe, cold")
-    header("", "build s", "times faster", "first engine at s", "latency ms", "as a CUDA graph", "output error")
-    ready = [plain_wall, *(first_engine_at(it.folder) for it in runs)]
+    header("", "build s", "times faster", "engine at s", "latency ms", "as a CUDA graph", "output error")
+    ready = [plain_wall, *(delivered_at(it.folder) for it in runs)]
     for name, seconds, at, check, graph in zip(names, builds, ready, timed, graphed, strict=False):
         measured = (latency(check, timed[0]), latency(graph, graphed[0]), check.error if check else "")
         row(name, f"{seconds:.1f}", f"{plain / seconds:.1f}", f"{at:.0f}", *measured)
@@ -138,4 +139,5 @@ if __name__ == "__main__":
     parser.add_argument("--workspace")
     parser.add_argument("--limit", type=float, default=3600, help="seconds after which the plain build is killed")
     parser.add_argument("--deadline", help="for diagnose")
+    parser.add_argument("--first", action="store_true", help="for diagnose")
     main(parser.parse_args())

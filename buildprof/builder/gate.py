@@ -63,6 +63,10 @@ class Gate:
         """How many builds with such weights it runs at once."""
         return self._room.holds(weight_bytes, self.jobs)
 
+    def warm_up(self, builds: int) -> None:
+        """Start workers now for builds that will come together."""
+        self._workers.keep_ready(self._room.holds(0, min(builds, self.jobs)))
+
     def start(self, trial: Trial, stop_early: StopEarly | None = None) -> Future[TrialResult]:
         """Queue a trial. Its limit counts from when a worker takes it up."""
         running = Running(trial, stop_early)

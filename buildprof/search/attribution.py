@@ -72,7 +72,8 @@ def _the_log_says_enough(timeline: Timeline) -> bool:
     """Mostly tactics; or many of them, among ForeignNodes that are each too small to hide anything."""
     tactics, total = timeline.share(*TACTIC_WORK), sum(timeline.work.values())
     largest = max((layer.seconds for layer in timeline.layers if layer.work == "compiler"), default=0.0)
-    return tactics >= 0.5 or (tactics >= 0.25 and largest <= 0.25 * total)
+    whole = max(total, timeline.forecast.at_least if timeline.forecast else 0.0)
+    return tactics >= 0.5 or (tactics >= 0.15 and largest <= 0.25 * whole)
 
 
 def _slowest(by_node: Mapping[str, float]) -> list[str]:

@@ -11,7 +11,7 @@ from buildprof.graph.workshop import Unworkable
 from buildprof.records.shapes import Profile, ShapeRange
 
 from .context import Context
-from .rolling import with_blocks_rolled
+from .rolling import scans, with_blocks_rolled
 from .strategy import Step
 
 
@@ -24,6 +24,7 @@ class Forms:
     distrust_prepared: bool = False
     why_not_rolled: str = ""
     _rolled: Variant | None = None
+    _scanned: Variant | None = None  # what `_rolled` was made from, if it is a Scan
 
     def for_step(self, step: Step, context: Context) -> Variant:
         if step.concedes == "shapes":
@@ -34,12 +35,24 @@ class Forms:
     def _rolled_if_possible(self, variant: Variant, context: Context) -> Variant:
         if self._rolled is None:
             self._rolled, self.why_not_rolled = variant, "its blocks could not be rolled"
-            with context.dispensable("Rolling the blocks"):
-                try:
-                    self._rolled, self.why_not_rolled = with_blocks_rolled(variant), ""
-                except Unworkable as reason:
-                    self.why_not_rolled = str(reason)
+            scan = scans(context.builder, variant)
+            if self._roll(variant, context, scan=scan) and scan:
+                self._scanned = variant
         return self._rolled
+
+    def roll_as_a_loop(self, context: Context) -> bool:
+        """In place of a Scan that does not build. Returns whether there is a Loop to try."""
+        variant, self._scanned = self._scanned, None
+        return variant is not None and self._roll(variant, context, scan=False)
+
+    def _roll(self, variant: Variant, context: Context, *, scan: bool) -> bool:
+        with context.dispensable("Rolling the blocks"):
+            try:
+                self._rolled, self.why_not_rolled = with_blocks_rolled(variant, scan=scan), ""
+                return True
+            except Unworkable as reason:
+                self.why_not_rolled = str(reason)
+        return False
 
     def simplified(self, context: Context) -> Variant:
         while not self.prepared.done() and context.seconds_left > 0:

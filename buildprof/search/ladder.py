@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from buildprof.graph.variant import Variant
 from buildprof.records.events import Found, StepSkipped
-from buildprof.records.timeline import Forecast
 from buildprof.records.trials import Role, Trial, TrialResult
 from buildprof.records.units import format_seconds
 
-from .context import Candidate, Context, probably_past
+from .context import Candidate, Context
 from .curing import cure
 from .failures import describe_failure, error_text
-from .forms import Forms, same_graph
+from .forms import Forms
+from .head_start import HeadStart
 from .improving import look_for_a_faster_engine, wants_a_faster_engine
 from .inquiry import Attempt, Inquiry
 from .skipping import Skipper
@@ -24,7 +24,6 @@ from .splitting import split
 from .standing import Standing
 from .strategy import Step
 
-_HEAD_START = 0.4  # of the budget: after this, a free job starts the next build in case the first misses
 _WHAT_IS_GIVEN_UP = {"shapes": "takes only the opt shapes", "precision": "computes in FP32, and so runs more slowly"}
 
 
@@ -35,9 +34,8 @@ class Ladder:
             self._steps.append(Step("locate", "locate"))
         self.standing = Standing(context)
         self._skipper = Skipper(self.standing, forms, self._steps[0])
-        self._started_early: dict[str, Future[TrialResult]] = {}
+        self._early = HeadStart(context, forms, self._start)
         self._tried: set[str] = set()
-        self._forecast: Forecast | None = None
 
     def climb(self) -> None:
         standing, only_to_offer = self.standing, []
@@ -63,16 +61,15 @@ class Ladder:
             look_for_a_faster_engine(self._skipper, self._steps, self._tried)
 
     def _skips(self, step: Step, later: Sequence[Step]) -> bool:
-        early = self._started_early.get(step.name)
+        early = self._early.builds.get(step.name)
         if early and early.done():
             return False
-        ahead = next((it.name for it in later if it.name in self._started_early and it.set), None)
-        if step.optional and ahead and not early:
+        if ahead := self._early.overtakes(step, later):
             self._context.emit(StepSkipped(step.name, f"'{ahead}' is building already, and an engine comes first"))
             return True
         if reason := self._skipper.reason(step, later, started=early is not None):
             self._context.emit(StepSkipped(step.name, reason))
-            self._stop_early_start(step.name)
+            self._early.stop(step.name)
         return bool(reason)
 
     def _start(self, step: Step, variant: Variant, role: Role = "whole", *, early: bool = False) -> Future[TrialResult]:
@@ -81,10 +78,7 @@ class Ladder:
             step.name, variant.whole().subject, context.settings_for(step), context.budget, role, cpu_bound=early
         )
         followed = any(map(self._could_follow, self._steps[self._steps.index(step) + 1 :]))
-        return context.start(trial, may_stop_early=followed, listener=self._hear)
-
-    def _hear(self, forecast: Forecast) -> None:
-        self._forecast = forecast
+        return context.start(trial, may_stop_early=followed, listener=self._early.hear)
 
     def _could_follow(self, step: Step) -> bool:
         return step.action != "locate" and not self._skipper.ruled_out(step)
@@ -93,14 +87,20 @@ class Ladder:
         context, standing = self._context, self.standing
         variant = self._forms.for_step(step, context)
         self._tried.add(step.name)
-        trial = self._started_early.pop(step.name, None) or self._start(step, variant)
+        trial = self._early.builds.pop(step.name, None) or self._start(step, variant)
         if step is self._steps[0] and step.model == "original":
-            self._start_early(later, beside=trial)
+            self._early.run_beside(trial, list(filter(self._could_follow, later)))
         result = context.result_of(trial)
+        if step.action == "roll" and result.status in ("failed", "crashed") and self._forms.roll_as_a_loop(context):
+            context.report(
+                "scan_set_aside", f"A Scan fails to build ({error_text(result)}), so a Loop is tried.", "note"
+            )
+            self._build(step, later)
+            return
         attempt = Attempt(variant, context.settings_for(step), result)
         if result.built:
             if result.seconds <= context.budget:
-                self._stop_early_start(*self._started_early)
+                self._early.stop_all()
             standing.offer(Candidate(step.name, variant, attempt.settings, [variant.whole()], [result], jobs=1))
         if standing.fits and step.concedes:
             context.report("contract_changed", f"As --allow permits, the engine {_WHAT_IS_GIVEN_UP[step.concedes]}.")
@@ -116,42 +116,6 @@ class Ladder:
         # Later steps go on from the unrolled model with the user's contract, so only its misses speak for them.
         if not fitted and not (standing.misses and (step.concedes or step.action == "roll")):
             standing.misses.append(attempt)
-
-    def _start_early(self, later: Sequence[Step], beside: Future[TrialResult]) -> None:
-        """Use a free job for the build that will be needed if the first one misses."""
-        context = self._context
-        steps = list(filter(self._could_follow, later))
-        if context.gate.jobs < 2 or not steps:
-            return
-        head_start = context.clock() + _HEAD_START * context.budget
-        # On a GPU, the gate holds the first back until the build beside it has gone quiet in the compiler.
-        following = steps[0] if steps[0].only_simplifies or steps[0].action == "roll" else None
-        shortcuts = self._shortcuts(steps)
-        while (following or shortcuts) and not beside.done():
-            context.gate.wait([beside], 0.1)
-            if beside.done() or not self._forms.prepared.done():
-                continue
-            if shortcuts and self._forecast and probably_past(self._forecast, context.budget):
-                for step in shortcuts:
-                    self._started_early[step.name] = self._start(step, self._forms.for_step(step, context))
-                return
-            if following and context.clock() >= head_start:
-                variant = self._forms.for_step(following, context)
-                if variant.rewrites if following.action == "roll" else not same_graph(self._forms.original, variant):
-                    self._started_early[following.name] = self._start(following, variant, early=True)
-                following = None
-
-    def _shortcuts(self, steps: Sequence[Step]) -> list[Step]:
-        """Once a miss is likely: level 0 for some engine, and its near equal in build time for a good one."""
-        builds = [(it, it.set.get("optimization_level")) for it in steps if it.action == "build"]
-        untimed = [it for it, level in builds if level == 0]
-        tuned = [it for it, level in builds if level == 1 and it.one_precision and not self._context.first]
-        return untimed[:1] + tuned[:1]
-
-    def _stop_early_start(self, *names: str) -> None:
-        for name in names:
-            if name in self._started_early:
-                self._context.gate.stop(self._started_early.pop(name))
 
     def _set_aside(self, step: Step, attempt: Attempt) -> None:
         """The step broke a build that was only slow."""
@@ -196,7 +160,7 @@ class Ladder:
             self._context.emit(StepSkipped(step.name, "no rewrite made the culprit faster"))
 
     def _split(self, step: Step, later: Sequence[Step]) -> None:
-        split(self.standing, step, self._forms.for_step(step, self._context))
+        split(self.standing, step, self._forms.for_step(step, self._context), once_they_fit=self._early.stop_all)
 
     def _measure_for_offer(self, step: Step) -> None:
         result = self._context.result_of(self._start(step, self._forms.for_step(step, self._context), "probe"))

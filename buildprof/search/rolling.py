@@ -1,4 +1,4 @@
-"""A model's identical blocks as one Scan over their stacked weights, so that the builder pays for one of them."""
+"""A model's identical blocks as one Scan or Loop over their stacked weights, so that only one is compiled."""
 
 from __future__ import annotations
 
@@ -6,13 +6,20 @@ from buildprof.graph.pieces import Part
 from buildprof.graph.rewriting import rewritten
 from buildprof.graph.variant import Variant
 from buildprof.graph.workshop import Unworkable
+from buildprof.records.trials import BuilderInfo
 from buildprof.records.units import format_bytes
 
 _LEAST_SHARE_IN_BLOCKS = 0.5
 _MOST_WEIGHT_BYTES = 1 << 30  # the stacks are held in the ONNX file itself, which cannot pass 2 GiB
 
 
-def with_blocks_rolled(variant: Variant) -> Variant:
+def scans(builder: BuilderInfo, variant: Variant) -> bool:
+    """A Scan runs faster than a Loop, but with dynamic shapes TensorRT 8.6 finds no way to compile it."""
+    dynamic = any(it.min != it.max for profile in variant.profiles for it in profile.values())
+    return not (dynamic and builder.kind == "tensorrt" and builder.version.startswith("8."))
+
+
+def with_blocks_rolled(variant: Variant, *, scan: bool) -> Variant:
     """Raises Unworkable, with the reason, unless the rolled blocks match the originals in onnxruntime."""
     if variant.model.weight_bytes > _MOST_WEIGHT_BYTES:
         raise Unworkable(f"it has over {format_bytes(_MOST_WEIGHT_BYTES)} of weights, too many to stack")
@@ -26,7 +33,7 @@ def with_blocks_rolled(variant: Variant) -> Variant:
     # From a block's own start, where least is carried from one step to the next.
     start = next((at for at in planner.block_starts if repeat.start <= at < repeat.start + repeat.period), repeat.start)
     nodes = variant.model.user_names(node.name for node in variant.flow.working[start : repeat.stop])
-    attempt = rewritten(variant, "roll-into-scan", nodes)
+    attempt = rewritten(variant, "roll-into-scan" if scan else "roll-into-loop", nodes)
     if attempt is None:
         raise Unworkable("its blocks are too few, or differ in more than their weights")
     attempt.verify()

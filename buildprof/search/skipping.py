@@ -26,14 +26,16 @@ def cannot_apply(step: Step, builder: BuilderInfo, settings: Settings, max_piece
         if builder.kind != "rtx":
             return "it is for TensorRT-RTX only"
         return "TensorRT-RTX times no tactics, so this changes nothing" if step.set else "it is for classic TensorRT"
-    if step.action == "split":
-        return "--max-pieces 1 forbids splits" if max_pieces == 1 else None
+    if step.action == "split" and max_pieces == 1:
+        return "--max-pieces 1 forbids splits"
+    if step.action == "split" and not step.pieces:
+        return None
     changes = step.changes(settings, builder)
     if (step.concedes == "precision" and not changes) or (step.one_precision and "layer_precisions" not in changes):
         return "there is no choice of precision to narrow"
     if step.one_precision and builder.cannot_run:
         return f"its outputs could not be checked: {builder.cannot_run}"
-    if step.set and not first and not changes:
+    if step.set and step.action != "split" and not first and not changes:
         lacking = [name.replace("_", " ") for name in step.set if name in builder.lacks]
         return f"this builder has no setting for {' or '.join(lacking)}" if lacking else "your settings already do this"
     return None
@@ -80,6 +82,8 @@ class Skipper:
             return "the build did not run out of GPU memory"
         if miss.result.status == "failed":
             return None if self._may_cure_the_failure(step) else "the build fails, and this would not change that"
+        if step.pieces and step.optional and miss.result.status == "out_of_memory":
+            return "pieces that build at once need no less memory"
         if miss.result.status == "out_of_memory":
             if may_cure(step, miss.result, context.settings, miss.variant.model.weight_bytes):
                 return None
@@ -87,7 +91,16 @@ class Skipper:
                 return f"the build ran out of {what_ran_out(miss.result)}, and this would not change that"
         if step.action == "rewrite" and not standing.culprits:
             return "no culprit was located"
-        return cannot_reach(step, miss.result.timeline)
+        return cannot_reach(step, miss.result.timeline) or self._pieces_would_queue(step)
+
+    def _pieces_would_queue(self, step: Step) -> str | None:
+        standing, context = self.standing, self.standing.context
+        pieces = min(step.pieces or 0, context.max_pieces)
+        if not step.optional or context.jobs_for(cpu_bound=standing.compiler_bound) >= pieces:
+            return None
+        if context.gate.jobs < pieces:
+            return f"it needs --jobs {pieces}, so that its pieces build at once"
+        return "its pieces would time tactics, so they could not share a GPU"
 
     def _may_cure_the_failure(self, step: Step) -> bool:
         miss = self.standing.misses[-1]

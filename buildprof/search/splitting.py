@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -28,7 +28,8 @@ _ALIKE = 0.9  # pieces that share this much of their ops are taken to cost the s
 _FAILED_ROUNDS_ALLOWED = 2
 
 
-def split(standing: Standing, step: Step, variant: Variant) -> None:
+def split(standing: Standing, step: Step, variant: Variant, once_they_fit: Callable[[], None] = lambda: None) -> None:
+    """`once_they_fit` is called before the pieces are run, which needs the GPU to itself."""
     context, had_engine = standing.context, standing.fits
     splitter = Splitter(
         context,
@@ -37,13 +38,16 @@ def split(standing: Standing, step: Step, variant: Variant) -> None:
         step.name,
         standing.misses[-1].result if standing.misses else None,
         standing.compiler_bound,
-        had_engine,
+        had_engine or bool(step.pieces),
+        step.pieces,
     )
     try:
-        standing.offer(splitter.search(standing.inquiry.located if standing.inquiry else None))
+        candidate = splitter.search(standing.inquiry.located if standing.inquiry else None)
+        once_they_fit()
+        standing.offer(candidate)
     except Unworkable as reason:
         message = f"The step '{step.name}' found no pieces that fit: {reason}."
-        context.report("split_failed", message, "note" if had_engine else "warning")
+        context.report("split_failed", message, "note" if splitter.one_round else "warning")
     finally:
         if not standing.fits:
             standing.offer(splitter.over_budget)
@@ -57,7 +61,8 @@ class Splitter:
     label: str
     whole: TrialResult | None  # how the whole model missed
     compiled: bool = False  # the whole model's time went into a ForeignNode
-    one_round: bool = False  # there is an engine already, and finer pieces would only run more slowly than it
+    one_round: bool = False  # as when there is an engine already, and finer pieces would only run more slowly than it
+    count: int | None = None  # of pieces, if the strategy gives one
     over_budget: Candidate | None = None  # the quickest full set of engines that did not fit
     _results: dict[str, TrialResult] = field(default_factory=dict)
     _too_slow: list[tuple[Piece, float]] = field(default_factory=list)  # with a lower bound on its time
@@ -82,7 +87,11 @@ class Splitter:
         """Verified pieces that fit the budget. Raises Unworkable otherwise."""
         self.variant.check_runs()
         cuts: set[int] = set()
-        if self.whole and (parts := pieces_for_the_weights(self.whole, self.variant.model.weight_bytes)) > 1:
+        if self.count:
+            cuts.update(
+                self.variant.planner.divide(0, len(self.variant.flow), min(self.count, self.context.max_pieces))
+            )
+        elif self.whole and (parts := pieces_for_the_weights(self.whole, self.variant.model.weight_bytes)) > 1:
             cuts.update(self.variant.planner.divide(0, len(self.variant.flow), min(parts, self.context.max_pieces)))
         elif self._on_a_shared_gpu and self._jobs > 2 and not (located and located.culprits):
             # Each piece has a large fixed cost there, so one round with a piece for each job is quickest.
@@ -102,7 +111,7 @@ class Splitter:
                     self._verify(pieces)
                     # Times say nothing of whether two pieces would fit in memory.
                     short = self.whole is not None and self.whole.status == "out_of_memory"
-                    return candidate if short else self._with_fewer_pieces(candidate)
+                    return candidate if short or self.count else self._with_fewer_pieces(candidate)
                 self._keep_if_quickest(candidate)
             if self.context.seconds_left <= 0:
                 raise Unworkable("the deadline came first")
@@ -172,7 +181,7 @@ class Splitter:
     def _limit(self, at: int, pieces: Sequence[Piece], results: Sequence[TrialResult | None]) -> float:
         """A piece's share of what the built pieces leave of the budget."""
         budget, jobs = self.context.budget, self._jobs
-        if len(pieces) >= self.context.max_pieces or not self._can_divide(pieces[at].span):
+        if self.count or len(pieces) >= self.context.max_pieces or not self._can_divide(pieces[at].span):
             return budget
         if self._on_a_shared_gpu and jobs > 2:  # much of a piece's time is fixed there, and no cut would reduce it
             return budget

@@ -8,7 +8,7 @@ from .context import Candidate, Context
 from .inquiry import Attempt, Inquiry
 from .locating.located import Culprit
 
-_LEAST_GAIN = 0.97  # latencies nearer than this are equal, and then the earlier engine stays
+_LEAST_GAIN = 0.97  # latencies nearer than this are equal, and then fewer pieces win, or else the earlier engine
 
 
 @dataclass
@@ -53,6 +53,7 @@ class Standing:
         if self.best is None:
             return True
         if self.fits and self.best.latency:  # an engine that was not run cannot take the place of one that was
-            faster = candidate.latency is not None and candidate.latency < _LEAST_GAIN * self.best.latency
+            allowance = 1 / _LEAST_GAIN if len(candidate.pieces) < len(self.best.pieces) else _LEAST_GAIN
+            faster = candidate.latency is not None and candidate.latency < allowance * self.best.latency
             return faster and candidate.seconds <= self.context.budget
         return candidate.seconds < self.best.seconds

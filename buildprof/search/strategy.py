@@ -41,6 +41,7 @@ class Step(Struct, frozen=True, forbid_unknown_fields=True):
     concedes: Concession | None = None
     saves: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0  # at best, of the time that it reaches
     one_precision: bool = False
+    pieces: Annotated[int, msgspec.Meta(ge=2)] | None = None  # for a split: this many, in one round
 
     @property
     def reached_work(self) -> frozenset[Work]:
@@ -122,6 +123,8 @@ def _validated(data: dict[str, Any]) -> Strategy:
             raise InputError(f"two steps are named '{step.name}'")
         if step.concedes and step.action != "build":
             raise InputError(f"the step '{step.name}' concedes something, which only a build step can")
+        if step.pieces and step.action != "split":
+            raise InputError(f"the step '{step.name}' has a number of pieces, which only a split can")
         for key in step.set:
             if key not in _SETTABLE:
                 raise InputError(f"the step '{step.name}' cannot set '{key}'. {suggest(key, _SETTABLE)}")

@@ -29,6 +29,7 @@ class ScriptedGate:
 
     def __init__(self, cost, work="compiler", jobs=1, forecasts=False):
         self.jobs, self.now, self.trials, self._forecasts = jobs, 0.0, [], forecasts
+        self.warmed = 0
         self._cost, self._work, self._lock = cost, work, threading.Lock()
 
     def start(self, trial, stop_early=None):
@@ -44,16 +45,20 @@ class ScriptedGate:
             doomed = bool(forecast and stop_early and stop_early(forecast))
             seconds = 1 if doomed else min(cost, trial.limit)
             self.now += seconds / (1 if trial.role == "whole" else self.jobs)
-            layer = "{ForeignNode[a...b]}" if work == "compiler" else nodes[0].name
-            timeline = Timeline(
-                layers=(LayerTime(layer, work, seconds, 1, True),), work={work: seconds}, forecast=forecast
-            )
+            timeline = self.timeline(work, seconds, nodes[0].name, forecast)
             status = "stopped" if doomed else "built" if cost <= trial.limit else "timeout"
             future.set_result(TrialResult(len(self.trials), status, seconds, timeline=timeline, doomed=doomed))
         return future
 
+    def timeline(self, work, seconds, node, forecast):
+        layer = LayerTime("{ForeignNode[a...b]}" if work == "compiler" else node, work, seconds, 1, True)
+        return Timeline(layers=(layer,), work={work: seconds}, forecast=forecast)
+
     def at_once(self, weight_bytes):
         return self.jobs
+
+    def warm_up(self, builds):
+        self.warmed = builds
 
     def wait(self, trials, seconds=math.inf):
         pass

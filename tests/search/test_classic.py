@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from buildprof import Settings
 from buildprof.examples.catalogue import plain_transformer
+from buildprof.examples.patterns import LENGTH, WIDTH, transformer
 from buildprof.records.checks import EngineCheck
-from buildprof.records.timeline import Forecast
+from buildprof.records.timeline import Forecast, LayerTime, Timeline
 from buildprof.search.context import clearly_past
 from buildprof.search.strategy import Step, load_strategy
 from tests.search.scripted import CLASSIC, Climb, ScriptedGate
@@ -134,6 +135,21 @@ def test_where_probes_prove_nothing_the_rolled_build_explains_the_time(variant_o
     assert "the number of its alike blocks" in climb.bottleneck.explanation
 
 
+def test_a_scan_that_does_not_build_gives_way_to_a_loop(variant_of):
+    gate = ScriptedGate(lambda trial, nodes: "no" if any(it.op_type == "Scan" for it in nodes) else 0.03 * len(nodes))
+    climb = Climb(gate, variant_of(plain_transformer(12)))
+    assert [it.name for it in climb.best.variant.rewrites] == ["roll-into-loop"]
+    assert "scan_set_aside" in climb.findings and "step_failed" not in climb.findings
+
+
+@pytest.mark.parametrize(("version", "rewrite"), [("8.6.0", "roll-into-loop"), ("10.13", "roll-into-scan")])
+def test_with_dynamic_shapes_8_6_gets_a_loop_at_once(variant_of, version, rewrite):
+    gate = ScriptedGate(lambda trial, nodes: 5 if "rolled" in trial.label else 99)
+    variant = variant_of(model_of(transformer, 12, shape=("batch", LENGTH, WIDTH)))
+    best = Climb(gate, variant, builder=replace(CLASSIC, version=version)).best
+    assert ([it.name for it in best.variant.rewrites], gate.labels()) == ([rewrite], ["as given", "blocks rolled"])
+
+
 def test_a_model_without_blocks_is_not_rolled(variant):
     assert "too few" in Climb(ScriptedGate(by_level({0: 5})), variant).skipped["blocks rolled"]
 
@@ -151,12 +167,13 @@ class SlowToEnd(ScriptedGate):
     """The first build is still running when its forecast is heard, and ends at the third look."""
 
     looks = 0
+    foreseen = "reformat"
 
     def start(self, trial, stop_early=None):
         future = super().start(trial, stop_early)
         if len(self.trials) > 1:
             return future
-        stop_early(Forecast(130, 40, 20 / 130, {"reformat": 130}))
+        stop_early(Forecast(130, 40, 20 / 130, {self.foreseen: 130}))
         self._result, self._first = future.result(), Future()
         return self._first
 
@@ -181,6 +198,82 @@ def test_level_1_in_one_precision_builds_beside_level_0(variant, first, cost, wi
     gate = SlowToEnd(by_level({None: 130, 1: cost, 0: 70}), "reformat", 2)
     climb = Climb(gate, variant, budget=100, deadline=10000, settings=Settings(fp16=True), first=first)
     assert gate.labels()[1:] == ["level 0", "level 1 in one precision"][: 2 - first] and climb.best.step == winner
+
+
+ONE_GPU = replace(CLASSIC, gpus=(0,))
+PIECES = "3 pieces at level 1 in one precision"
+
+
+class ManyForeignNodes(SlowToEnd):
+    """Its builds go mostly into the compiler, but a third into tactics. Stops and checks are noted in order."""
+
+    foreseen = "compiler"
+
+    def __init__(self, piece=40, whole=500, jobs=4):
+        costs = by_level({None: 130, 2: 120, 1: whole, 0: 70})
+        super().__init__(lambda trial, nodes: piece if trial.role == "piece" else costs(trial, nodes), jobs=jobs)
+        self.calls = []
+
+    def timeline(self, work, seconds, layer, forecast):
+        layers = (LayerTime(layer, "convolution", seconds / 3, 1, True),)
+        return Timeline(layers=layers, work={"compiler": 2 * seconds / 3, "convolution": seconds / 3})
+
+    def stop(self, trial):
+        self.calls.append("stop")
+
+    def climb(self, variant, latencies=None, wrong=(), **options):
+        def prove(candidate):
+            self.calls.append("check")
+            return prover(latencies or {}, wrong)(candidate)
+
+        options |= {"builder": ONE_GPU, "settings": Settings(fp16=True), "prove": prove}
+        return Climb(self, variant, budget=100, deadline=10000, **options)
+
+
+@pytest.fixture(scope="module")
+def long_variant(variant_of):
+    return variant_of(model_of(mlp, 12))
+
+
+def test_many_small_foreign_nodes_are_built_as_three_pieces_beside_level_0(long_variant):
+    gate = ManyForeignNodes()
+    best = gate.climb(long_variant, first=True).best
+    assert gate.labels() == ["as given", "level 0"] and len(gate.labels("piece")) == 3
+    assert (best.step, len(best.pieces), best.seconds, best.settings.optimization_level) == (PIECES, 3, 40, 1)
+    assert best.settings.layer_precisions and gate.warmed == 4
+    assert gate.calls == ["stop", "check"]  # or the check would wait for level 0 to leave the GPU
+
+
+@pytest.mark.parametrize(("whole", "latency", "pieces"), [(80, 1.02, 1), (80, 1.2, 3), (500, 0.5, 3)])
+def test_one_engine_replaces_the_pieces_if_it_fits_and_runs_as_fast(long_variant, whole, latency, pieces):
+    climb = ManyForeignNodes(whole=whole).climb(long_variant, {"level 1 in one precision": latency, "level 1": 9})
+    assert len(climb.best.pieces) == pieces
+
+
+@pytest.mark.parametrize(("piece", "wrong"), [(150, ()), (40, (PIECES,))])
+def test_pieces_that_are_slow_or_wrong_get_one_round_and_then_level_0_wins(long_variant, piece, wrong):
+    gate = ManyForeignNodes(piece)
+    assert gate.climb(long_variant, wrong=wrong, first=True).best.step == "level 0"
+    assert len(gate.labels("piece")) <= 3
+
+
+@pytest.mark.parametrize(("jobs", "max_pieces"), [(2, 64), (4, 1)])
+def test_where_pieces_cannot_build_at_once_the_whole_model_does(long_variant, jobs, max_pieces):
+    gate = ManyForeignNodes(whole=80, jobs=jobs)
+    assert gate.climb(long_variant, max_pieces=max_pieces).best.step == "level 1 in one precision"
+    assert not gate.labels("piece")
+
+
+def test_pieces_that_time_tactics_are_not_built_at_once(long_variant):
+    gate = ScriptedGate(by_level({0: 5}), "convolution", jobs=4)
+    climb = Climb(gate, long_variant, builder=ONE_GPU, settings=Settings(fp16=True))
+    assert "could not share a GPU" in climb.skipped[PIECES] and climb.best.step == "level 0"
+
+
+def test_a_build_that_is_stopped_at_its_first_forecast_is_followed_by_level_0(variant):
+    gate = ScriptedGate(by_level({0: 5}), "reformat", jobs=2, forecasts=True)
+    Climb(gate, variant)
+    assert gate.labels() == ["as given", "level 0"]
 
 
 @pytest.mark.parametrize(("spent", "level", "stopped"), [(10, 3, False), (25, 3, True), (25, 1, False), (60, 3, False)])

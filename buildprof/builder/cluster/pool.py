@@ -83,8 +83,11 @@ class ClusterWorkers:
         worker.set_result(RemoteWorker(self._placement))
         return worker
 
-    def give_back(self, worker: Future[RemoteWorker]) -> None:
+    def keep_ready(self, count: int) -> None:
         """The nodes keep their own builders warm."""
+
+    def give_back(self, worker: Future[RemoteWorker]) -> None:
+        """There is nothing to return: each job is placed anew."""
 
     def close(self) -> None:
         if self._client.status == "running":
