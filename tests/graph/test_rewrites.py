@@ -101,10 +101,11 @@ def test_a_rolled_stack_needs_no_node_for_each_step(variant_of):
 
 
 @pytest.mark.parametrize(("opset", "products"), [(10, 3), (11, 2), (17, 2)])
-def test_rolled_products_of_one_tensor_are_joined(variant_of, opset, products):
+@pytest.mark.parametrize("name", ["roll-into-scan", "roll-into-loop"])
+def test_rolled_products_of_one_tensor_are_joined(variant_of, name, opset, products):
     proto = model_of(gated, 9)
     proto.opset_import[0].version = opset
-    attempt = rewrite(variant_of(proto), "roll-into-scan")
+    attempt = rewrite(variant_of(proto), name)
     assert [node.op_type for node in all_nodes(attempt.variant.model.proto.graph)].count("MatMul") == products
     assert_same_output(proto, [path_of(attempt)])
 

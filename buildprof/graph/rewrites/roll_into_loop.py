@@ -11,6 +11,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ..blocks import find_repeats
 from ..walk import subgraphs
+from .joined_products import join_products
 from .region import Edit, Region, attributes_of
 
 _FEWEST_STEPS = 8
@@ -71,6 +72,7 @@ class Roller:
         self._operands: dict[tuple[str, ...], str] = {}
         self._copied: set[str] = set()  # floating nodes that the body has its own copy of
         self._body: list[NodeProto] = []
+        self._stacks: dict[str, NDArray[Any]] = {}  # every step's weights, by the name of one row in the body
 
     def edit(self) -> Edit:
         edit = self._edit
@@ -80,6 +82,7 @@ class Roller:
             edit.remove(*nodes)
         if not self._carried:
             raise _NotALoop
+        join_products(self._body, self._stacks, edit)
         self._add_loop()
         return edit
 
@@ -118,11 +121,7 @@ class Roller:
             raise _NotALoop
         if all(np.array_equal(array, values[0]) for array in values):
             return names[0]
-        return self._row_of(np.stack(values))
-
-    def _row_of(self, stack: NDArray[Any]) -> str:
-        table, row = self._edit.constant(stack, stack.dtype), self._edit.fresh_name()
-        self._body.append(helper.make_node("Gather", [table, self._step_number], [row], self._edit.fresh_name()))
+        self._stacks[row := self._edit.fresh_name()] = np.stack(values)
         return row
 
     def _computed(self, names: tuple[str, ...]) -> str:
@@ -168,6 +167,10 @@ class Roller:
     def _repeat(self, state: Sequence[Value], starts: Sequence[str], given: Sequence[Value]) -> NodeProto:
         """The node that runs the body, still without its outputs."""
         edit = self._edit
+        self._body[:0] = [
+            helper.make_node("Gather", [edit.constant(stack, stack.dtype), self._step_number], [row], edit.fresh_name())
+            for row, stack in self._stacks.items()
+        ]
         going = (edit.fresh_name(), TensorProto.BOOL)
         body = self._graph([(self._step_number, TensorProto.INT64), going, *state], [going, *given])
         for scalar in body.input[:2]:
