@@ -33,8 +33,10 @@ _MOST_A_LOW_ONE_OVERSHOOTS = 1.2
 _SECONDS_TO_TRUST_A_FORECAST = 15
 
 
-def clearly_past(forecast: Forecast, limit: float, settings: Settings) -> bool:
+def clearly_past(forecast: Forecast, limit: float, settings: Settings, *, shares_a_gpu: bool = False) -> bool:
     """In the first quarter of a full tactic search, forecasts are low. At lower levels they may be high."""
+    if shares_a_gpu:  # a neighbour's burst of timing slows tactics fourfold, and the estimate takes that for the pace
+        return forecast.at_least > limit
     tends_low = forecast.done <= 0.25 and settings.optimization_level not in (0, 1, 2)
     margin = _MOST_A_LOW_ONE_OVERSHOOTS if tends_low else _MOST_A_FORECAST_OVERSHOOTS
     return forecast.at_least > limit or probably_past(forecast, margin * limit)
@@ -97,7 +99,8 @@ class Context:
 
         def hopeless(forecast: Forecast) -> str | None:
             listener(forecast)
-            if not (may_stop_early and clearly_past(forecast, trial.limit, trial.settings)):
+            past = clearly_past(forecast, trial.limit, trial.settings, shares_a_gpu=trial.cpu_bound)
+            if not (may_stop_early and past):
                 return None
             return f"By its forecast it needs about {format_seconds(forecast.seconds)}, so it was stopped."
 

@@ -279,3 +279,8 @@ def test_a_build_that_is_stopped_at_its_first_forecast_is_followed_by_level_0(va
 @pytest.mark.parametrize(("spent", "level", "stopped"), [(10, 3, False), (25, 3, True), (25, 1, False), (60, 3, False)])
 def test_an_early_forecast_of_a_full_search_needs_less_of_a_margin(spent, level, stopped):
     assert clearly_past(Forecast(125, 1.5 * spent, spent / 125, {}), 100, Settings(optimization_level=level)) == stopped
+
+
+@pytest.mark.parametrize(("at_least", "stopped"), [(60, False), (101, True)])
+def test_on_a_shared_gpu_only_the_lower_bound_stops_a_build(at_least, stopped):
+    assert clearly_past(Forecast(200, at_least, 0.2, {}), 100, Settings(), shares_a_gpu=True) == stopped

@@ -128,6 +128,8 @@ def test_shipped_strategies_load(name):
         ('[[step]]\nname = "a"\nset = { optimisation_level = 1 }', "Did you mean 'optimization_level'"),
         ('[[step]]\nname = "a"\nset = { optimization_level = 7 }', "in the step 'a'.*0 to 5"),
         ('[[step]]\nname = "a"\n[[step]]\nname = "a"', "two steps"),
+        ('[[step]]\nname = "a"\npieces = 3', "only a split"),
+        ('[[step]]\nname = "a"\naction = "split"\npieces = 1', ">= 2"),
     ],
 )
 def test_a_bad_strategy_file_is_refused(tmp_path, text, message):
