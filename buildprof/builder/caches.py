@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import filelock
@@ -15,7 +15,8 @@ import platformdirs
 
 from buildprof.records.files import write_bytes
 from buildprof.records.settings import Settings
-from buildprof.records.trials import BuilderInfo, TrialResult
+from buildprof.records.timeline import Timeline
+from buildprof.records.trials import BuilderInfo, Subject, TrialResult
 
 _ENGINE_LAYER = re.compile(r"\tLayer\(\w+\): (.*?), Tactic: ")
 
@@ -25,18 +26,18 @@ def cache_home() -> Path:
 
 
 class _Ledger(msgspec.Struct):
-    """What filling a cache has cost, for one model. Losing it loses only an estimate."""
+    """What filling a cache has cost, for one model and its shapes. Losing it loses only an estimate."""
 
     format: int = 1
     cold: dict[str, float] = {}  # seconds by trial key, of builds that began with an empty cache
     layers: dict[str, float] = {}  # the most that each has taken
     reformats: float = 0.0
 
-    def add(self, result: TrialResult) -> None:
-        for layer in result.timeline.layers:
+    def add(self, timeline: Timeline) -> None:
+        for layer in timeline.layers:
             if layer.finished and layer.work != "reformat":
                 self.layers[layer.name] = max(layer.seconds, self.layers.get(layer.name, 0.0))
-        self.reformats = max(self.reformats, result.timeline.work.get("reformat", 0.0))
+        self.reformats = max(self.reformats, timeline.work.get("reformat", 0.0))
 
     def saved(self, result: TrialResult, layers: Collection[str]) -> float:
         """The seconds that the build of an engine with these layers did not have to spend."""
@@ -47,31 +48,46 @@ class _Ledger(msgspec.Struct):
 
 
 class SharedCache:
-    def __init__(self, path: Path, ledgers: Path, model_digest: str) -> None:
-        self.path = path.absolute()
-        self._ledger = ledgers / f"{hashlib.sha256(f'{self.path}{model_digest}'.encode()).hexdigest()[:24]}.json"
+    def __init__(self, path: Path, ledgers: Path, model_and_shapes: str) -> None:
+        self.path, self._ledgers, self._model_and_shapes = path.absolute(), ledgers, model_and_shapes
 
     @staticmethod
     def choose(
-        builder: BuilderInfo, settings: Settings, model_digest: str, scratch: Path, *, cold: bool
+        builder: BuilderInfo, settings: Settings, model_and_shapes: str, scratch: Path, *, cold: bool
     ) -> SharedCache | None:
         """The user's file; or the one for this GPU and version; or, for a cold start, one that lasts for the run."""
         if "timing_cache" in builder.lacks:
             return None
         home = scratch if cold else _writable(cache_home()) or scratch
         name = re.sub(r"[^\w.]+", "-", f"{builder.gpu}-{builder.version}")
-        return SharedCache(Path(settings.timing_cache or home / f"{name}.cache"), home / "costs", model_digest)
+        return SharedCache(Path(settings.timing_cache or home / f"{name}.cache"), home / "costs", model_and_shapes)
 
-    def cold_seconds(self, key: str, result: TrialResult, log: Path, *, warm: bool) -> float | None:
-        """Note what a trial has put into the cache. For one that began warm, estimate its time from cold."""
-        ledger = _Ledger()
-        with contextlib.suppress(OSError), filelock.FileLock(f"{self._ledger}.lock", timeout=10):
+    @contextlib.contextmanager
+    def _ledger(self, subject: Subject) -> Iterator[_Ledger]:
+        """Pinning a model's shapes keeps its layers' names, but not their timings, so it has a ledger of its own."""
+        identity = f"{self.path}{self._model_and_shapes}{subject.dynamic}"
+        path, ledger = self._ledgers / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json", _Ledger()
+        with contextlib.ExitStack() as stack:
+            locked = False
             with contextlib.suppress(OSError, msgspec.DecodeError):
-                ledger = msgspec.json.decode(self._ledger.read_bytes(), type=_Ledger)
-            ledger.add(result)
+                locked = bool(stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=10)))
+                ledger = msgspec.json.decode(path.read_bytes(), type=_Ledger)
+            yield ledger
+            if locked:
+                with contextlib.suppress(OSError):
+                    write_bytes(path, msgspec.json.encode(ledger))
+
+    def note(self, subject: Subject, timeline: Timeline) -> None:
+        """What a running build has put into the cache so far."""
+        with self._ledger(subject) as ledger:
+            ledger.add(timeline)
+
+    def cold_seconds(self, key: str, subject: Subject, result: TrialResult, log: Path, *, warm: bool) -> float | None:
+        """Note what a trial has put into the cache. For one that began warm, estimate its time from cold."""
+        with self._ledger(subject) as ledger:
+            ledger.add(result.timeline)
             if result.built and not warm:
                 ledger.cold[key] = result.seconds
-            write_bytes(self._ledger, msgspec.json.encode(ledger))
         if not warm:
             return None
         return round(ledger.cold.get(key) or result.seconds + ledger.saved(result, _engine_layers(log)), 3)

@@ -189,6 +189,7 @@ class Gate:
         log_path.unlink(missing_ok=True)
         # A cache would make a second probe look quicker, and level 0 ignores one.
         cache = None if trial.role == "probe" or trial.settings.optimization_level == 0 else self._cache
+        running.fills_the_cache = cache is not None
         cancel = (self._folder.work / f"trial-{number:03}.cancel").absolute()
         watch = Watch(running, child, log_path, self._until, cancel if cache and self._builder.cancels else None)
         request = {
@@ -211,7 +212,10 @@ class Gate:
             log_path.unlink(missing_ok=True)
         if cache is None:
             return result
-        cold = cache.cold_seconds(key, result, log_path, warm=result.built and reply.value["warm_cache"])
+        for other in list(self.running.values()):  # this build may owe its speed to one that has not ended
+            if other is not running and other.fills_the_cache:
+                cache.note(other.trial.subject, other.timeline_so_far())
+        cold = cache.cold_seconds(key, trial.subject, result, log_path, warm=result.built and reply.value["warm_cache"])
         return msgspec.structs.replace(result, cold_seconds=cold)
 
 

@@ -15,7 +15,7 @@ import msgspec
 
 from buildprof.processes.child import Reply
 from buildprof.records.bindings import Binding
-from buildprof.records.timeline import MemorySample
+from buildprof.records.timeline import MemorySample, Timeline
 from buildprof.records.trials import Shortage, Status, StopEarly, Trial, TrialResult
 from buildprof.records.units import format_bytes
 from buildprof.timeline.stamped import LogFollower
@@ -45,6 +45,12 @@ class Running:
     stopped: threading.Event = field(default_factory=threading.Event)
     tracker: Tracker | None = None
     seconds: float = 0.0
+    fills_the_cache: bool = False
+    reading: threading.Lock = field(default_factory=threading.Lock)  # held while the tracker changes
+
+    def timeline_so_far(self) -> Timeline:
+        with self.reading:
+            return self.tracker.timeline(self.seconds) if self.tracker else Timeline()
 
     def is_compiling(self) -> bool:
         return self.tracker is not None and self.seconds - self.tracker.now > _SILENCE_OF_A_COMPILER
@@ -63,7 +69,8 @@ class Watch:
 
     def __call__(self, seconds: float) -> _Ending | None:
         self._running.seconds = seconds
-        self._log.read_some()
+        with self._running.reading:
+            self._log.read_some()
         self._sample_memory(seconds)
         if self._running.stopped.is_set() or self._flooded():
             return "stopped"
@@ -103,7 +110,8 @@ class Watch:
             os.truncate(self._log_path, min(_FLOODED_LOG_KEPT_BYTES, _LOG_LIMIT_BYTES))
             reply = Reply("error", reply.seconds, reply.peak_memory, error="The builder flooded its log.")
         else:
-            self._log.read_all()
+            with self._running.reading:
+                self._log.read_all()
         if self._ending and reply.status == "done" and reply.value.get("cancelled"):
             reply = Reply(self._ending[0], reply.seconds, reply.peak_memory)
         timeline = self._log.tracker.timeline(None if reply.status == "done" else reply.seconds)

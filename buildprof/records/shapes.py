@@ -96,3 +96,7 @@ def _parse_shapes(text: str, flag: str) -> dict[str, Dims]:
             raise InputError(f"{flag} names '{name}' twice. For several profiles, repeat the flag.")
         shapes[name] = tuple(map(int, re.findall(r"\d+", dims)))
     return shapes
+
+
+def is_dynamic(profiles: tuple[Profile, ...]) -> bool:
+    return any(not shape.fixed for profile in profiles for shape in profile.values())

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from .bindings import Binding
 from .settings import Settings
-from .shapes import Profile
+from .shapes import Profile, is_dynamic
 from .timeline import Forecast, Timeline
 
 Status = Literal["built", "timeout", "out_of_memory", "failed", "crashed", "stopped"]
@@ -51,6 +51,10 @@ class Subject:
     nodes: int
     weight_bytes: int = 0
     weights_home: Path | None = None  # the folder that its external data is found from, if not its own
+
+    @property
+    def dynamic(self) -> bool:
+        return is_dynamic(self.profiles)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from buildprof.graph.pieces import Part
 from buildprof.graph.rewriting import rewritten
 from buildprof.graph.variant import Variant
 from buildprof.graph.workshop import Unworkable
+from buildprof.records.shapes import is_dynamic
 from buildprof.records.trials import BuilderInfo
 from buildprof.records.units import format_bytes
 
@@ -15,8 +16,7 @@ _MOST_WEIGHT_BYTES = 1 << 30  # the stacks are held in the ONNX file itself, whi
 
 def scans(builder: BuilderInfo, variant: Variant) -> bool:
     """A Scan runs faster than a Loop, but with dynamic shapes TensorRT 8.6 finds no way to compile it."""
-    dynamic = any(it.min != it.max for profile in variant.profiles for it in profile.values())
-    return not (dynamic and builder.kind == "tensorrt" and builder.version.startswith("8."))
+    return not (is_dynamic(variant.profiles) and builder.kind == "tensorrt" and builder.version.startswith("8."))
 
 
 def with_blocks_rolled(variant: Variant, *, scan: bool) -> Variant:

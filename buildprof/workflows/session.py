@@ -127,7 +127,8 @@ def session(
         earlier = _resumable(folder, job) if resume and folder.has_begun else None
         screen = Progress(Console(stderr=True, quiet=not progress, highlight=False))
         journal = Journal(folder.events, _opening(job), job.began, screen.show, earlier)
-        cache = SharedCache.choose(job.builder, job.settings, job.model.source_digest, folder.work, cold=job.cold)
+        model_and_shapes = f"{job.model.source_digest}{job.profiles}"
+        cache = SharedCache.choose(job.builder, job.settings, model_and_shapes, folder.work, cold=job.cold)
         gate = Gate(workers, folder, journal, jobs=job.jobs, memory=job.memory, until=job.until, cache=cache)
         screen.running = lambda: list(gate.running.values())
         cleanup = ExitStack()

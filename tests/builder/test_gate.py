@@ -11,6 +11,7 @@ import pytest
 
 from buildprof import InputError, Settings
 from buildprof.builder import watching
+from buildprof.builder.caches import SharedCache
 from buildprof.builder.gate import Gate
 from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
 from buildprof.examples.patterns import gather_add
@@ -27,14 +28,15 @@ from tests.support import eventually, mlp, model_of
 def open_gate(tmp_path):
     with ExitStack() as stack:
 
-        def gate(memory=8 << 30):
+        def gate(memory=8 << 30, jobs=1, cache=None):
             folder = RunFolder(tmp_path)
             stack.enter_context(folder.claimed(resume=False, overwrite=False, inputs=()))
             workers = stack.enter_context(closing(Workers(BuilderChoice("rtx"))))
             workers.builder(math.inf)
             start = read_run(STORED / "run/events.jsonl").start
             journal = stack.enter_context(closing(Journal(folder.events, start, time.monotonic(), lambda event: None)))
-            return stack.enter_context(closing(Gate(workers, folder, journal, jobs=1, memory=memory, until=math.inf)))
+            limits = {"jobs": jobs, "memory": memory, "until": math.inf}
+            return stack.enter_context(closing(Gate(workers, folder, journal, cache=cache, **limits)))
 
         yield gate
 
@@ -146,3 +148,20 @@ def test_a_builder_that_cannot_start_says_why(choice, message):
 
 def test_targets_are_read_in_any_spelling():
     assert parse_targets("SM_89, 8.6,120") == ("sm89", "sm86", "sm120")
+
+
+def test_what_a_running_build_has_timed_is_noted_when_another_ends(open_gate, quick, endless, tmp_path):
+    cache, noted = SharedCache(tmp_path / "cache", tmp_path / "costs", "model"), []
+    cache.note = lambda subject, timeline: noted.append((subject, timeline.main_work))
+    gate = open_gate(jobs=2, cache=cache)
+    slow = gate.start(Trial("slow", endless, Settings(), 120))
+    eventually(lambda: gate.running[slow].timeline_so_far().main_work == "compiler")
+    assert run(gate, quick).built and noted == [(endless, "compiler")]
+
+
+def test_warming_up_starts_no_more_workers_than_there_are_jobs(open_gate):
+    before = workers()
+    open_gate(jobs=2).warm_up(5)
+    eventually(lambda: len(workers() - before) == 2)
+    time.sleep(0.5)
+    assert len(workers() - before) == 2

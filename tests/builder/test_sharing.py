@@ -1,6 +1,8 @@
 """What trials share: GPUs, memory, and the timing cache."""
 
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -8,8 +10,9 @@ from buildprof import Settings
 from buildprof.builder.caches import SharedCache
 from buildprof.builder.room import Room
 from buildprof.builder.seats import Claim, Seats
+from buildprof.records.shapes import ShapeRange
 from buildprof.records.timeline import LayerTime, Timeline
-from buildprof.records.trials import BuilderInfo, TrialResult
+from buildprof.records.trials import BuilderInfo, Subject, TrialResult
 
 
 def at_once():
@@ -68,19 +71,41 @@ def test_each_gpu_and_version_has_its_own_cache(tmp_path, monkeypatch):
     assert path(lacks=("timing_cache",)) is None
 
 
-def test_a_warm_build_is_charged_what_earlier_ones_put_into_the_cache(tmp_path):
-    def result(status, **layers):
-        times = tuple(LayerTime(name, "convolution", it, 1, name != "unfinished") for name, it in layers.items())
-        return TrialResult(1, status, sum(layers.values()), timeline=Timeline(layers=times))
+DYNAMIC = Subject(Path("model.onnx"), "digest", ({"x": ShapeRange((1,), (2,), (3,))},), 4)
 
-    log = tmp_path / "log"
-    log.write_text(
-        "".join(f"\tLayer(Convolution): {name}, Tactic: 0x1, x -> y\n" for name in ("a", "b", "c", "unfinished"))
-    )
-    cache = SharedCache(tmp_path / "cache", tmp_path / "costs", "model")
-    assert (
-        cache.cold_seconds("killed", result("timeout", a=10, b=20, elsewhere=9, unfinished=50), log, warm=False) is None
-    )
-    assert cache.cold_seconds("next", result("built", a=1, c=5), log, warm=True) == 35
-    cache.cold_seconds("measured", result("built", a=7), log, warm=False)
-    assert cache.cold_seconds("measured", result("built", a=1), log, warm=True) == 7
+
+def result(status, **layers):
+    times = tuple(LayerTime(name, "convolution", it, 1, name != "unfinished") for name, it in layers.items())
+    return TrialResult(1, status, sum(layers.values()), timeline=Timeline(layers=times))
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return SharedCache(tmp_path / "cache", tmp_path / "costs", "model")
+
+
+@pytest.fixture
+def log(tmp_path):
+    lines = (f"\tLayer(Convolution): {name}, Tactic: 0x1, x -> y\n" for name in ("a", "b", "c", "unfinished"))
+    (tmp_path / "log").write_text("".join(lines))
+    return tmp_path / "log"
+
+
+def test_a_warm_build_is_charged_what_earlier_ones_put_into_the_cache(cache, log):
+    killed = result("timeout", a=10, b=20, elsewhere=9, unfinished=50)
+    assert cache.cold_seconds("killed", DYNAMIC, killed, log, warm=False) is None
+    assert cache.cold_seconds("next", DYNAMIC, result("built", a=1, c=5), log, warm=True) == 35
+    cache.cold_seconds("measured", DYNAMIC, result("built", a=7), log, warm=False)
+    assert cache.cold_seconds("measured", DYNAMIC, result("built", a=1), log, warm=True) == 7
+
+
+def test_a_running_build_counts_too_but_not_one_with_other_shapes(cache, log):
+    cache.note(DYNAMIC, result("stopped", a=10).timeline)
+    pinned = replace(DYNAMIC, profiles=({"x": ShapeRange((2,), (2,), (2,))},))
+    assert cache.cold_seconds("beside", DYNAMIC, result("built", c=2), log, warm=True) == 12
+    assert cache.cold_seconds("pinned", pinned, result("built", a=2), log, warm=True) == 2
+
+
+def test_a_ledger_that_cannot_be_kept_loses_only_the_estimate(cache, log, tmp_path):
+    (tmp_path / "costs").write_text("a file in its way")
+    assert cache.cold_seconds("key", DYNAMIC, result("built", a=2), log, warm=True) == 2
