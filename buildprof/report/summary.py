@@ -131,6 +131,9 @@ def _cause(run: Run) -> str:
         main = timeline.main_work
         lead = "So far, " if run.outcome == "interrupted" else ""
         return f"{lead}{timeline.share(main):.0%} of the first build's time went into {WORK_NAMES[main]}."
+    result = run.explained.result if run.explained else None
+    if run.bottleneck.verdict == "layers" and result and result.cut_short and run.start.command == "diagnose":
+        return f"{run.bottleneck.explanation} This covers the {format_seconds(result.seconds)} before it was stopped."
     return run.bottleneck.explanation
 
 
@@ -168,7 +171,9 @@ def _costs(run: Run, delivery: Delivery) -> Iterator[str]:
         yield "Narrower settings can make an engine run more slowly."
     if len(delivery.pieces) > 1:
         yield "Run the engines in order, joined by tensor name; nothing is fused across a cut."
-    if delivery.warm_timing_cache:
+    if delivery.cold_seconds and delivery.cold_seconds < _NOTICEABLY_SLOWER * delivery.build_seconds:
+        yield "The timing cache was warm, but by the estimate that saved little."
+    elif delivery.warm_timing_cache:
         cold = f": with an empty one, {figure(delivery.cold_seconds, 'estimated')}" if delivery.cold_seconds else ""
         yield f"This time relies on a warm timing cache{cold}."
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from buildprof.records import events
 from buildprof.records.checks import EngineCheck
-from buildprof.records.findings import Finding
+from buildprof.records.findings import Bottleneck, Finding
 from buildprof.records.timeline import Forecast, LayerTime, Timeline
 from buildprof.workflows.reporting import write_reports
 from tests.report.records import HOSTILE, ROOT, delivered, drawn, rescued_record, started, trial
@@ -63,6 +63,18 @@ def test_engines_are_plotted_and_the_cure_s_cost_is_stated(tmp_path):
     assert "with an empty one, about 45 s" in page.text and "trtexec -x" in page.text
     assert "latency (ms)" in page.text and page.text.count(plain.label) == 3  # the cost, the plot and the table
     assert "buildprof run" not in page.text
+
+
+@pytest.mark.parametrize(("status", "partial"), [("timeout", True), ("built", False)])
+def test_layers_of_a_stopped_build_are_said_to_be_part_of_it(tmp_path, status, partial):
+    record = [started(), *trial(1, "as given", status, 20), events.Blamed(Bottleneck("layers", trial=1))]
+    assert ("covers the 20 s before it was stopped" in Page(drawn(tmp_path, record)).text) == partial
+
+
+def test_a_warm_cache_that_saved_nothing_is_not_said_to_be_needed(tmp_path):
+    record = [started(), *trial(1, "level 1", "built", 20), *delivered(1, 20, warm_timing_cache=True, cold_seconds=20)]
+    text = Page(drawn(tmp_path, record)).text
+    assert "saved little" in text and "relies on" not in text
 
 
 @pytest.mark.parametrize(("work", "shown"), [("convolution", "about 5 min"), ("compiler", "over 60 s")])
