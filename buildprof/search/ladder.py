@@ -67,7 +67,8 @@ class Ladder:
         if ahead := self._early.overtakes(step, later):
             self._context.emit(StepSkipped(step.name, f"'{ahead}' is building already, and an engine comes first"))
             return True
-        if reason := self._skipper.reason(step, later, started=early is not None):
+        waiting = [it for it in later if it.name not in self._early.builds]  # no time need be kept for the others
+        if reason := self._skipper.reason(step, waiting, started=early is not None):
             self._context.emit(StepSkipped(step.name, reason))
             self._early.stop(step.name)
         return bool(reason)

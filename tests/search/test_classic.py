@@ -227,7 +227,7 @@ class ManyForeignNodes(SlowToEnd):
             return prover(latencies or {}, wrong)(candidate)
 
         options |= {"builder": ONE_GPU, "settings": Settings(fp16=True), "prove": prove}
-        return Climb(self, variant, budget=100, deadline=10000, **options)
+        return Climb(self, variant, budget=100, **{"deadline": 10000, **options})
 
 
 @pytest.fixture(scope="module")
@@ -242,6 +242,10 @@ def test_many_small_foreign_nodes_are_built_as_three_pieces_beside_level_0(long_
     assert (best.step, len(best.pieces), best.seconds, best.settings.optimization_level) == (PIECES, 3, 40, 1)
     assert best.settings.layer_precisions and gate.warmed == 4
     assert gate.calls == ["stop", "check"]  # or the check would wait for level 0 to leave the GPU
+
+
+def test_no_time_is_kept_for_a_build_that_has_started(long_variant):
+    assert ManyForeignNodes().climb(long_variant, deadline=360, first=True).best.step == PIECES
 
 
 @pytest.mark.parametrize(("whole", "latency", "pieces"), [(80, 1.02, 1), (80, 1.2, 3), (500, 0.5, 3)])
