@@ -70,6 +70,10 @@ class CacheUse(Struct, frozen=True):
         return bool(self.loaded) and not self.rejected
 
 
+def main_work_in(work: dict[Work, float]) -> Work:
+    return max(work, key=work.__getitem__, default="other")
+
+
 @dataclass(frozen=True)
 class Forecast:
     """When a running build will end, in seconds from its start."""
@@ -97,4 +101,4 @@ class Timeline(Struct, frozen=True):
 
     @property
     def main_work(self) -> Work:
-        return max(self.work, key=self.work.__getitem__, default="other")
+        return main_work_in(self.work)

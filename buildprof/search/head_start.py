@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from buildprof.graph.variant import Variant
-from buildprof.records.timeline import Forecast
+from buildprof.records.timeline import Forecast, main_work_in
 from buildprof.records.trials import TrialResult
 
 from .context import Context, probably_past
@@ -61,8 +61,7 @@ class HeadStart:
 
     def _pieces(self, steps: Sequence[Step]) -> int:
         """How many will build at once when the first build has missed, if that will be quick."""
-        work = self._forecast.work if self._forecast else {}
-        if max(work, key=work.__getitem__, default=None) != "compiler":
+        if not self._forecast or main_work_in(self._forecast.work) != "compiler":
             return 0
         return next((it.pieces for it in steps if it.pieces and self._has_room_for(it)), 0)
 

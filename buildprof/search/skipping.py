@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from buildprof.records.settings import Settings
-from buildprof.records.timeline import WORK_NAMES, Timeline
+from buildprof.records.timeline import WORK_NAMES, Timeline, main_work_in
 from buildprof.records.trials import BuilderInfo
 from buildprof.records.units import format_seconds
 
@@ -49,7 +49,7 @@ def cannot_reach(step: Step, timeline: Timeline) -> str | None:
         return None
     if not step.reaches or not total or reached >= _LEAST_SHARE_WORTH_REACHING * total:
         return None
-    main = max(work, key=work.__getitem__)
+    main = main_work_in(work)
     return f"{work[main] / total:.0%} of the time went into {WORK_NAMES[main]}, which this does not reach"
 
 

@@ -87,16 +87,8 @@ class Splitter:
         """Verified pieces that fit the budget. Raises Unworkable otherwise."""
         self.variant.check_runs()
         cuts: set[int] = set()
-        if self.count:
-            cuts.update(
-                self.variant.planner.divide(0, len(self.variant.flow), min(self.count, self.context.max_pieces))
-            )
-        elif self.whole and (parts := pieces_for_the_weights(self.whole, self.variant.model.weight_bytes)) > 1:
+        if parts := self._even_parts(located):
             cuts.update(self.variant.planner.divide(0, len(self.variant.flow), min(parts, self.context.max_pieces)))
-        elif self._on_a_shared_gpu and self._jobs > 2 and not (located and located.culprits):
-            # Each piece has a large fixed cost there, so one round with a piece for each job is quickest.
-            parts = min(self._jobs, self.context.max_pieces)
-            cuts.update(self.variant.planner.divide(0, len(self.variant.flow), parts))
         elif located and located.healthy:
             forecast = Forecast(located, self.variant)
             cuts.update(forecast.cuts(self.context.budget, self._jobs, self.context.max_pieces))
@@ -126,6 +118,16 @@ class Splitter:
                 cuts = self._moved(cuts, [piece.span for piece, _ in failed])
             else:
                 cuts = self._divided(cuts, self._slowest(pieces, results))
+
+    def _even_parts(self, located: Located | None) -> int | None:
+        """How many equal pieces to begin with, where something other than the probes decides that."""
+        if self.count:
+            return self.count
+        if self.whole and (parts := pieces_for_the_weights(self.whole, self.variant.model.weight_bytes)) > 1:
+            return parts
+        if self._on_a_shared_gpu and self._jobs > 2 and not (located and located.culprits):
+            return self._jobs  # each piece has a large fixed cost there, so one round with one for each job is quickest
+        return None
 
     def _verify(self, pieces: Sequence[Piece]) -> None:
         if (caveat := self.variant.verify(pieces)) and caveat != self._caveat:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from buildprof.builder.room import Room
 from buildprof.builder.workers import BuilderChoice, Workers, parse_targets
 from buildprof.engines.user_inputs import read_samples
 from buildprof.graph.half import has_half
@@ -25,7 +24,6 @@ from buildprof.graph.simplifiers import SIMPLIFIERS
 from buildprof.graph.variant import Piece, Variant
 from buildprof.graph.weights import saved_digest
 from buildprof.graph.workshop import Unworkable
-from buildprof.processes.memory import available_memory
 from buildprof.records.errors import InputError, suggest
 from buildprof.records.events import Blamed, Found, Outcome, RunFinished
 from buildprof.records.files import StrPath
@@ -104,8 +102,8 @@ def build(
             most_memory,
             cold=cold,
         )
-        workers.keep_ready(Room(info.kind, available_memory()).holds(0, min(job.jobs, len(stored.pieces))))
         with session(job, workers, Path(out), progress=progress, overwrite=overwrite, keep=(path,)) as run:
+            run.gate.warm_up(len(stored.pieces))
             run.journal.emit(RunFinished(_replay(run, stored, path, Proof(run, samples, tolerance))))
     assert run.result
     return run.result
