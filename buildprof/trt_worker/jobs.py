@@ -17,7 +17,7 @@ from .channel import Message, Refusal
 from .gpu import Gpu, visible_gpus
 from .locking import write_whole
 from .parsing import parse_model
-from .refit import refit_engine
+from .refit import Refits
 from .stamped_log import StampedLog
 from .timing_cache import TimingCache
 
@@ -35,6 +35,8 @@ class Jobs:
     def handle(self, request: Message) -> Any:
         if request["job"] == "start":
             return self._start(request["kind"], request["targets"], request["plugins"])
+        if request["job"] != "refit":
+            self._refits.unload()
         if request["job"] == "inspect":
             return inspect_engine.inspect_engine(self._trt, self._logger, self._log, request)
         if request["job"] == "run":
@@ -43,7 +45,7 @@ class Jobs:
             return run_engines(self._trt, self._logger, self._log, request)
         with self._log.writing_to(request["log"], request.get("pauses")):
             if request["job"] == "refit":
-                return refit_engine(self._trt, self._logger, self._log, request)
+                return self._refits.refit(request)
             return self._build(request)
 
     def _start(self, kind: str, targets: list[str], plugins: list[str]) -> Message:
@@ -55,6 +57,7 @@ class Jobs:
             raise Refusal(f"TensorRT {trt.__version__} needs a GPU to build, and CUDA finds none", "no_gpu")
         self._targets = _choose_targets(trt, targets, gpu) if kind == "rtx" else []
         self._logger = self._log.logger(trt)
+        self._refits = Refits(trt, self._logger, self._log)
         if hasattr(trt, "init_libnvinfer_plugins"):
             trt.init_libnvinfer_plugins(self._logger, "")
         # One builder for life: classic TensorRT loads its kernel library again for each new one.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from typing import Any
 
 from .channel import Message
@@ -22,19 +23,38 @@ def read_weight(weight: Message) -> bytearray:
     return data
 
 
-def refit_engine(trt: Any, logger: Any, log: StampedLog, request: Message) -> Message:
-    """Each twin starts from the file, so that it can inherit no weight from the twin before it."""
-    with log.phase("Refitting"):
-        with open(request["base"], "rb") as file:
-            runtime = trt.Runtime(logger)
-            engine = runtime.deserialize_cuda_engine(file.read())
-        problem = "the engine does not load" if engine is None else _refit(trt, logger, engine, request["weights"])
-        if not problem:
-            write_whole(request["engine"], engine.serialize())
-        del engine  # before the runtime that made it
-    if problem:
-        return {"seconds": log.seconds(), "error": " ".join([f"Refitting failed: {problem}.", *log.errors[:2]])}
-    return {"seconds": log.seconds()}
+class Refits:
+    """The engine stays loaded for a next twin that sets the same weights, and so can inherit none from the last."""
+
+    def __init__(self, trt: Any, logger: Any, log: StampedLog) -> None:
+        self._trt, self._logger, self._log = trt, logger, log
+        self._runtime: Any = None  # it must outlive its engine
+        self._engine: Any = None
+        self._loaded_for: object = None
+
+    def refit(self, request: Message) -> Message:
+        log = self._log
+        with log.phase("Refitting"):
+            self._load(request["base"], {weight["name"] for weight in request["weights"]})
+            if self._engine is None:
+                problem = "the engine does not load"
+            elif not (problem := _refit(self._trt, self._logger, self._engine, request["weights"])):
+                write_whole(request["engine"], self._engine.serialize())
+        if problem:
+            self.unload()
+            return {"seconds": log.seconds(), "error": " ".join([f"Refitting failed: {problem}.", *log.errors[:2]])}
+        return {"seconds": log.seconds()}
+
+    def _load(self, path: str, weights: set[str]) -> None:
+        if (wanted := (path, os.stat(path).st_mtime_ns, weights)) != self._loaded_for:
+            self.unload()
+            self._runtime = self._trt.Runtime(self._logger)
+            with open(path, "rb") as file:
+                self._engine = self._runtime.deserialize_cuda_engine(file.read())
+            self._loaded_for = wanted
+
+    def unload(self) -> None:
+        self._engine = self._loaded_for = None
 
 
 def _refit(trt: Any, logger: Any, engine: Any, weights: list[Message]) -> str:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from buildprof.schema.trials import ChainPiece, StoredWeight
 from buildprof.trt_worker.chain import Chain
 from buildprof.trt_worker.channel import Refusal
-from buildprof.trt_worker.refit import refit_engine
+from buildprof.trt_worker.refit import Refits
 from buildprof.trt_worker.stamped_log import StampedLog
 from tests.support import parse, run_chain
 from tests.trt_worker.host_runtime import HostCuda, tensorrt
@@ -98,9 +98,11 @@ def refit(tmp_path):
     text = "twin (float[n,3] in0) => (float[n,3] out0) <float[3] gain = {9, 9, 9}> { out0 = Mul(in0, gain) }"
     onnx.save(parse(text), tmp_path / "base.engine")
 
+    refits = Refits(tensorrt(10), None, StampedLog())
+
     def job(name, weight):
         request = {"base": str(tmp_path / "base.engine"), "engine": str(tmp_path / name)}
-        return refit_engine(tensorrt(10), None, StampedLog(), request | {"weights": to_builtins([weight])})
+        return refits.refit(request | {"weights": to_builtins([weight])})
 
     return job
 
