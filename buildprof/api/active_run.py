@@ -62,7 +62,9 @@ class ActiveRun(Destination):
     def scratch(self) -> Scratch:
         """With a subprocess of its own, so that work in one does not wait for another's."""
         subproc = self._cleanup.enter_context(closing(Subprocess(self.job.memory)))
-        return Scratch(self.folder.work, subproc, self.job.options.until, self._fp16_converter)
+        options = self.job.options
+        narrows = options.settings.fp16 and "fp16" not in options.builder.lacks
+        return Scratch(self.folder.work, subproc, options.until, self._fp16_converter, narrows)
 
     def store(self, seconds_to_simplify: float) -> ModelStore:
         job = self.job

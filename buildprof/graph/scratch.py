@@ -35,6 +35,7 @@ class Scratch:
     subproc: Subprocess
     until: float
     fp16_converter: Fp16Converter | None = None  # given one, every file for a trial is converted to FP16
+    builder_narrows: bool = False  # the builder has the FP16 flag set, and narrows what it likes
 
     @property
     def seconds_left(self) -> float:

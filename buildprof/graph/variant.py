@@ -18,6 +18,7 @@ from buildprof.schema.trials import BuildInput, StoredWeight
 from buildprof.util.subprocess_call import SubprocessFailed, SubprocessOutOfMemory
 
 from .dataflow import Dataflow
+from .fp16.masks import huge_mask_constants, with_constants_clamped
 from .io.weights import ModelFile, data_file_of, save_for_a_trial
 from .model import Model
 from .partition.control_flow_bodies import unwrapped_bodies
@@ -45,7 +46,7 @@ class Piece:
     build_input: BuildInput  # what is built for it; twins share one
     model: Model  # as it is delivered
     span: range  # of the variant's data nodes; empty for a whole model
-    unconverted: Model | None = None  # in FP32, if the file is in FP16
+    unconverted: Model | None = None  # as it was cut, if the file was changed for FP16
     tensors: Mapping[str, str] = field(default_factory=dict)  # by binding, where the two names differ
     fp16: frozenset[str] = frozenset()  # bindings that are FP16 in the engine, and FP32 in the model
     twin: Twin | None = None
@@ -92,6 +93,14 @@ class Variant:
             subgraph.profiles,
         )
 
+    def with_masks_in_range(self, model: Model) -> Model:
+        """Of this model or a part of it, which is to be built as one of several engines."""
+        return with_constants_clamped(model, self._huge_mask_constants) if self.scratch.builder_narrows else model
+
+    @cached_property
+    def _huge_mask_constants(self) -> frozenset[str]:
+        return huge_mask_constants(self.model)
+
     def keeping_in_fp32(self, user_nodes: Collection[str]) -> Variant:
         """It shares all that is known of the graph, which is the same until it is converted."""
         other, fp16_converter = copy.copy(self), self.scratch.fp16_converter
@@ -100,6 +109,7 @@ class Variant:
 
     def written(self, subgraph: Subgraph, span: range = range(0), *, name: str = "", convert: bool = True) -> Piece:
         built = self.as_built(subgraph).model if convert else subgraph.model
+        built = self.with_masks_in_range(built) if span else built
         file = self._saved(built, name)
         build_input = BuildInput(
             file.path, built.digest, subgraph.profiles, subgraph.model.size, built.weight_bytes, file.weights_home

@@ -117,7 +117,7 @@ class ModelStore:
 
 def _with_blocks_shared(variant: Variant, how: ShareBlocks) -> Materialized:
     """A model that buildprof converts to FP16 is cut after that, so that 16-bit tensors join its pieces."""
-    model = variant.as_built(Subgraph(variant.model, variant.profiles)).model
+    model = variant.with_masks_in_range(variant.as_built(Subgraph(variant.model, variant.profiles)).model)
     converted = model is not variant.model
 
     def measured() -> TensorTable:

@@ -25,7 +25,7 @@ _SUMS = {"ReduceMean", "ReduceSum"}
 # Their outputs are of a modest size, whatever they read.
 _BOUNDING = {"Softmax", "Sigmoid", "Tanh", "Erf", "Sin", "Cos", "Log", "Sign", *_ALWAYS - {"CumSum", "ReduceProd"}}
 _LIMITING = {"Clip", "Min", "Max"}
-_PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"}
+PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"}
 # For how many more nodes a delicate value needs FP32: from a square, say, over mean, epsilon and root to the division.
 _SQUARE_REACH, _EPSILON_REACH, _ANGLE_REACH = 6, 3, 4
 
@@ -120,7 +120,7 @@ def _out_of_range(
         carried = max(operands, default=0)
         if op in _LIMITING:  # a huge bound bounds nothing
             carried = max((reach[name] for name in reads(node) if name not in constants), default=0)
-        if op in _PRODUCTS and carried < math.inf:
+        if op in PRODUCTS and carried < math.inf:
             continue
         is_square = op == "Pow" or (op == "Mul" and len(set(node.input)) == 1)
         if (is_square and node.output[0] in summed) or op in ("ReduceL2", "ReduceSumSquare"):
@@ -144,7 +144,7 @@ def _angles(nodes: list[NodeProto]) -> set[str]:
     found = set()
     for node in reversed(nodes):
         left = _ANGLE_REACH if node.op_type in ("Sin", "Cos") else max((reach[it] for it in writes(node)), default=0)
-        if left and node.op_type not in _PRODUCTS:
+        if left and node.op_type not in PRODUCTS:
             found.add(node.name)
             reach.update([(name, max(reach[name], left - 1)) for name in reads(node)])
     return found
