@@ -86,7 +86,8 @@ def plan_of(recipe: Recipe, options: Options) -> Plan:
     if asked := recipe.shared_blocks:
         possible = sharing_for(options, asked.blocks_in_a_piece)
         weights = asked.weights if options.traits.can_refit else possible.weights
-        transforms += (replace(possible, weights=weights, fp16_between=asked.fp16_between and possible.fp16_between),)
+        fp16 = asked.fp16_between and possible.fp16_between
+        transforms += (replace(asked, weights=weights, fp16_between=fp16, entry_casts=possible.entry_casts),)
     elif recipe.cuts:
         transforms += (Partition(recipe.cuts, recipe.entry_casts),)
     changes: dict[Change, bool] = {"graph": bool(transforms), "numerics": narrowed}

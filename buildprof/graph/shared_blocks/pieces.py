@@ -49,6 +49,8 @@ def shared_pieces(variant: Variant, cuts: BlockCuts, how: ShareBlocks) -> list[P
         raise TransformError("its blocks differ in more than their weights")
     carried = {it for members in kinds.values() for it in _carried(members, cuts)} if how.fp16_between else set()
     outside = {value.name for value in variant.model.inputs}.union(cuts.flow.outputs)
+    if how.fp16_between and how.fp16_tables:
+        carried |= {it for members in kinds.values() for it in _read_by_all(members, cuts)} - outside
     aliases = {name: f"{name}_buildprof_fp16" for name in carried & outside}
     maker = _PieceMaker(variant, cuts, how, aliases, {aliases.get(name, name) for name in carried})
     pieces = {cut.span: it for members in kinds.values() for cut, it in zip(members, maker.make(members), strict=True)}
@@ -103,6 +105,14 @@ def _carried(twins: Sequence[_Extracted], cuts: BlockCuts) -> set[str]:
             names.update(it for form in forms for it in (form.inputs[taken], form.outputs[given]))
     # The model's own outputs stay FP32, and a cast after every block would cost more than 16 bits save.
     return set() if len(names.intersection(cuts.flow.outputs)) > 1 else names
+
+
+def _read_by_all(twins: Sequence[_Extracted], cuts: BlockCuts) -> set[str]:
+    """FP32 tensors such as a mask or a rotary table, which each engine would otherwise narrow for itself."""
+    if len(twins) < 2:
+        return set()
+    names = (same[0] for same in zip(*(cut.inputs for cut in twins), strict=True) if len(set(same)) == 1)
+    return {it for it in names if it in cuts.table.tensors and cuts.table.tensors[it].elem_type == TensorProto.FLOAT}
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,9 @@ def sharing_for(options: Options, blocks_in_a_piece: int) -> ShareBlocks:
     """A refit needs a GPU. Without one, the weights become inputs of the engine."""
     traits, settings = options.traits, options.settings
     fp16 = settings.fp16 and traits.sets_binding_types and traits.runs_engines and not settings.strongly_typed
-    return ShareBlocks("refit" if traits.can_refit else "inputs", blocks_in_a_piece, fp16, traits.needs_entry_casts)
+    return ShareBlocks(
+        "refit" if traits.can_refit else "inputs", blocks_in_a_piece, fp16, traits.needs_entry_casts, fp16_tables=fp16
+    )
 
 
 def _proposal(step: Step, base: Transforms, how: ShareBlocks, seen: Evidence, *, goes_on: bool = True) -> Proposal:

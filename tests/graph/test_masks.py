@@ -1,0 +1,65 @@
+"""A mask of FP32's lowest value, in the pieces of an FP16 build."""
+
+import dataclasses
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from buildprof.examples.builder import GraphBuilder, value
+from buildprof.schema.plans import Partition, ShareBlocks
+from buildprof.search.store import ModelStore
+from tests.graph.blocks import WIDTH, feed_forward, finished, norm
+
+LOWEST, LENGTH, LARGE_SCALE = np.finfo(np.float32).min, 64, 1e6
+
+
+def scalar(g):
+    return g("Mul", g("Sigmoid", "padding"), g.floats(LOWEST))
+
+
+def table(g):
+    return g("Add", g("Sigmoid", "padding"), g.floats(np.triu(np.full((LENGTH, LENGTH), LOWEST), 1)))
+
+
+def filled(g):
+    full = g("ConstantOfShape", g("Shape", "padding"), value=numpy_helper.from_array(np.float32([LOWEST])))
+    return g("Mul", g("Sigmoid", "padding"), full)
+
+
+def masked(make_mask):
+    g = GraphBuilder()
+    mask, x = make_mask(g), g("Div", "x", g.floats(LARGE_SCALE))
+    for _ in range(4):
+        h = g("MatMul", norm(g, x), g.weight(WIDTH, WIDTH))
+        scores = g("Add", g("MatMul", h, g("Transpose", h, perm=[0, 2, 1])), mask)
+        x = feed_forward(g, g("Add", x, g("MatMul", g("Softmax", scores), h)))
+    shape = [1, LENGTH, WIDTH]
+    return finished(g, [value("x", shape=shape), value("padding", shape=[1, 1, LENGTH])], {"y": (x, shape)})
+
+
+def extremes(pieces):
+    graphs = [onnx.load(piece.build_input.path).graph for piece in pieces]
+    tensors = [it for graph in graphs for it in graph.initializer]
+    tensors += [it.t for graph in graphs for node in graph.node for it in node.attribute if it.HasField("t")]
+    values = np.concatenate([numpy_helper.to_array(it).ravel() for it in tensors])
+    return values.min(), values.max()
+
+
+@pytest.mark.parametrize("make_mask", [scalar, table, filled])
+@pytest.mark.parametrize("transform", [ShareBlocks("refit"), Partition((30,))], ids=["shared", "split"])
+@pytest.mark.parametrize(("fp16", "least"), [(True, -65504), (False, LOWEST)])
+def test_only_a_mask_is_clamped_and_only_for_fp16(variant_of, make_mask, transform, fp16, least):
+    variant = variant_of(masked(make_mask))
+    variant.scratch = dataclasses.replace(variant.scratch, builder_narrows=fp16)
+    made = ModelStore(variant, None).materialize((transform,))
+    assert extremes(made.pieces) == (least, LARGE_SCALE) and made.verify() is None
+    assert extremes([variant.whole()]) == (LOWEST, LARGE_SCALE)
+
+
+@pytest.mark.parametrize("tables", [True, False])
+def test_a_mask_that_all_twins_read_is_handed_on_in_16_bits(variant_of, tables):
+    how = ShareBlocks("refit", fp16_between=True, fp16_tables=tables)
+    stem, twin, *_ = ModelStore(variant_of(masked(scalar)), None).materialize((how,)).pieces
+    assert len(stem.fp16) == 1 + tables and stem.fp16 <= {twin.tensors[name] for name in twin.fp16}
