@@ -13,9 +13,11 @@ from buildprof.graph.scratch import TransformError
 from buildprof.graph.variant import Piece, Variant
 from buildprof.schema.findings import Finding
 from buildprof.schema.plans import Partition, Transforms
+from buildprof.schema.timeline import TACTIC_WORK
 from buildprof.util.units import counted, format_seconds
 
 from ..attempts import Attempt, Build, Proposal, wall_seconds
+from ..build_pace import expected_work
 from ..evidence import Answer, Evidence, Need, Skip
 from ..strategy import Step
 from .cuts_from_probes import CutForecast
@@ -61,7 +63,7 @@ def _why_not_at_once(step: Step, seen: Evidence) -> str | None:
         return "pieces that build at once need no less memory"
     if options.jobs < pieces:
         return f"it needs --jobs {pieces}, so that its pieces build at once"
-    if options.jobs_for(compiler_bound=seen.compiler_bound) < pieces:
+    if options.jobs_for(compiler_bound=_may_share_a_gpu(step, seen)) < pieces:
         return "its pieces would time tactics, so they could not share a GPU"
     at_best = (seconds_at_best(step, seen) or 0.0) / pieces
     return (
@@ -69,6 +71,13 @@ def _why_not_at_once(step: Step, seen: Evidence) -> str | None:
         if at_best > options.budget
         else None
     )
+
+
+def _may_share_a_gpu(step: Step, seen: Evidence) -> bool:
+    """Whether compiling is most of what is left under the step's settings."""
+    work = expected_work(seen.telling.timeline) if seen.telling and "tactics" in step.reaches else {}
+    tactics = (1 - step.saves) * sum(work.get(kind, 0.0) for kind in TACTIC_WORK)
+    return seen.compiler_bound or (step.pieces is not None and work.get("compiler", 0.0) > tactics)
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,7 @@ class _Rounds:
 
     @property
     def _compiler_bound(self) -> bool:
-        return self.earlier[0].proposal.compiler_bound if self.earlier else self.seen.compiler_bound
+        return self.earlier[0].proposal.compiler_bound if self.earlier else _may_share_a_gpu(self.step, self.seen)
 
     @property
     def _jobs(self) -> int:
