@@ -58,13 +58,16 @@ def diagnose_job(
     memory = None if memory is None else memory_limit(memory)
     comparisons = sum(step.from_command for step in start.strategy.steps)
     default_deadline = max((_BUDGETS_IN_A_DEADLINE + comparisons) * budget, _SHORTEST_DEADLINE)
-    deadline = default_deadline if deadline is None else parse_duration(deadline, "--deadline")
+    if deadline is not None:
+        deadline = parse_duration(deadline, "--deadline")
+    elif not baseline:  # which is to run to its end
+        deadline = default_deadline
     allowed = _concessions(allow) | {"workspace" for it in start.findings if it.code == "workspace_not_meant"}
     with closing(_workers(start, cluster, memory, cold=cold)) as workers:
         # The model is loaded while the builder starts, so that a bad one is reported without that wait.
         model = load_model(start.model)
         profiles, findings = complete_profiles(model, start.profiles)
-        builder = workers.builder(began + max(deadline, _SHORTEST_START))
+        builder = workers.builder(began + max(deadline or math.inf, _SHORTEST_START))
         options = Options(
             builder,
             traits_of(builder),

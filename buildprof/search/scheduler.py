@@ -29,7 +29,7 @@ from .strategy import Step
 Propose = Callable[[Step, Evidence], Answer]
 RankedProbe = tuple[int, Probe | ProbeBlocks]
 _SECONDS_BETWEEN_LOOKS = 0.1
-_MOST_WORKERS_WARMED = 4
+_MOST_WORKERS_WARMED = 5
 _MOST_AN_ESTIMATE_OVERSHOOTS = 10  # that of probes, which extrapolates
 _MOST_A_FORECAST_UNDERSHOOTS = 1.5
 _WORTH_A_PAUSE = 2  # times quicker than a build that has begun
@@ -207,7 +207,7 @@ class Scheduler:
         if probe or diagnostician.task:
             ranked += self._claims_of_probes(started=probe is None)
         claims = [claim for _, own in sorted(ranked, key=lambda it: it[0]) for claim in own]
-        surest = seen.baseline.builds if seen.baseline and not seen.fits else ()
+        surest = seen.baseline.builds if seen.baseline and (not seen.fits or self._options.finish_baseline) else ()
         allotment = allot(claims, self._options, next((it for it in claims if it.owner in surest), None))
         granted = [claim.owner for claim in allotment.running]
         for runner in self._runners:
