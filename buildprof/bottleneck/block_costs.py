@@ -1,13 +1,15 @@
 """What a repeated block costs to build, and which part of it: a few blocks are built with and without each part.
 
 The first block is always whole. So what a builder pays once, for any ForeignNode or for tuning a shape, cancels out.
+Times are for one compilation: classic TensorRT makes one to three of a ForeignNode, by how many inputs it has.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -19,12 +21,15 @@ from buildprof.graph.structure.block_parts import BlockPart, parts_of_a_block
 from buildprof.graph.variant import Variant
 from buildprof.schema.settings import without_mixed_precision
 from buildprof.schema.shapes import is_dynamic, pinned_profiles
+from buildprof.schema.trials import TrialResult
 from buildprof.util.units import counted
 
-from .probes import OutOfTime, ProbeRunner, in_parallel
+from .probes import OutOfTime, ProbeRunner, in_parallel, opaque_seconds
 
 _LEAST_NOISE = 0.08  # of a build's time
 _LEAST_SIGNAL_SECONDS = 1.5
+_LEAST_LIMIT_SECONDS = 24.0
+_SAVING_WORTH_A_SECOND_LOOK = 0.25  # of the blocks' time, where a build takes long
 _FIRST_COUNTS = (1, 2, 4)
 _FEWEST_IF_QUICK = 8  # the first block keeps its costly part, which hides that part's share among fewer
 
@@ -45,6 +50,7 @@ class BlockCosts:
     nodes_in_a_block: int
     seconds: dict[int, float] = dataclasses.field(default_factory=dict)  # by the number of blocks that were built
     noise: float = 0.0  # of the largest probe's seconds
+    compilations: int = 1  # the most that the builder made of any probe
     rest: float | None = None  # what all else in the model adds
     parts: list[Saving] | None = None
     settings: list[Saving] = dataclasses.field(default_factory=list)
@@ -61,6 +67,15 @@ class BlockCosts:
     @property
     def is_clear(self) -> bool:
         return 1 in self.seconds and self.added > 2 * self.noise
+
+
+def compilations_in(result: TrialResult) -> int:
+    """Of its slowest ForeignNode, so far."""
+    return next((max(1, layer.blocks) for layer in result.timeline.layers if layer.work == "compiler"), 1)
+
+
+def _recompiling(result: TrialResult) -> float:
+    return sum(it.seconds * (1 - 1 / max(1, it.blocks)) for it in result.timeline.layers if it.work == "compiler")
 
 
 def measure_blocks(variant: Variant, probe_runner: ProbeRunner) -> BlockCosts | None:
@@ -86,6 +101,7 @@ class _BlockProbes:
         self._blocks = blocks = max(runs, key=lambda run: len(run) * len(run[0]))
         self.costs = BlockCosts(self._names(self._first(len(blocks))), len(blocks), len(blocks[0]))
         self._longest = 0.0  # of the builds that ended, on the clock
+        self._results: dict[int, list[TrialResult]] = {}  # by the number of blocks
         self._only_computes = not probe_runner.options.traits.times_tactics
 
     def _names(self, positions: Sequence[int]) -> tuple[str, ...]:
@@ -100,22 +116,30 @@ class _BlockProbes:
         costs, counts = self.costs, [count for count in _FIRST_COUNTS if count <= self.costs.count]
         while counts:
             timed = in_parallel(self._with_blocks, counts, self._probe_runner.options.jobs)
-            if any(times is None for times in timed):
+            if not all(timed):
                 return
             enough = max(_LEAST_SIGNAL_SECONDS, costs.seconds[1] * (2 if self._only_computes else 0.5))
-            too_long = 2 * costs.seconds[costs.most] > max(self._probe_runner.options.budget, 4 * _LEAST_SIGNAL_SECONDS)
+            quickest = min(map(self._in_all, self._results[costs.most]))
+            too_long = 2 * quickest > max(self._probe_runner.options.budget, 4 * _LEAST_SIGNAL_SECONDS)
             is_enough = costs.added >= enough and (costs.most >= _FEWEST_IF_QUICK or not self._only_computes)
             is_done = is_enough or too_long or costs.most == costs.count
             counts = [] if is_done else [min(2 * costs.most, costs.count)]
 
-    def _with_blocks(self, count: int) -> list[float] | None:
-        if times := self._timed(counted(count, "block"), self._variant.subgraph(self._first(count))):
-            self.costs.seconds[count] = min(times)
-            if count == self.costs.most:
-                self.costs.noise = max(
-                    (max(times) - min(times)) / 2 if self._only_computes else 0.0, _LEAST_NOISE * min(times)
-                )
-        return times
+    def _with_blocks(self, count: int) -> bool:
+        costs = self.costs
+        if results := self._built(counted(count, "block"), self._variant.subgraph(self._first(count))):
+            times = list(map(self._once, results))
+            self._results[count], costs.seconds[count] = results, min(times)
+            costs.compilations = max(costs.compilations, *map(compilations_in, results))
+            if count == costs.most:
+                costs.noise = max((max(times) - min(times)) / 2, _LEAST_NOISE * min(times))
+        return bool(results)
+
+    def _in_all(self, result: TrialResult) -> float:
+        return result.least_seconds if self._only_computes else opaque_seconds(result)
+
+    def _once(self, result: TrialResult) -> float:
+        return self._in_all(result) - (0.0 if self._only_computes else _recompiling(result))
 
     def take_apart(self) -> None:
         """What a person can act on most easily comes first, in case time runs out."""
@@ -129,8 +153,11 @@ class _BlockProbes:
     def _rest(self) -> None:
         later = {at for block in self._blocks[1:] for at in block}
         positions = [at for at in range(len(self._variant.flow)) if at not in later]
-        if times := self._timed("one block and the rest of the model", self._variant.subgraph(positions)):
-            self.costs.rest = max(0.0, min(times) - self.costs.seconds[1])
+        if results := self._built("one block and the rest of the model", self._variant.subgraph(positions)):
+            with_tactics = (
+                it.least_seconds if self._only_computes else it.seconds - _recompiling(it) for it in results
+            )
+            self.costs.rest = max(0.0, min(with_tactics) - self.costs.seconds[1])
 
     def _unmixed(self) -> None:
         probe_runner = self._probe_runner
@@ -138,52 +165,70 @@ class _BlockProbes:
         if changes and "layer_precisions" not in probe_runner.options.builder.lacks:
             narrow = "BF16" if probe_runner.settings.bf16 else "FP16"
             probe_runner = dataclasses.replace(probe_runner, settings=replace(probe_runner.settings, **changes))
-            self._compare(
-                f"leaving the choice of FP32 or {narrow} to the builder", f"all in {narrow}", self._all, probe_runner
-            )
+            saved = self._saved(f"all in {narrow}", self._all, self._in_all, probe_runner)
+            self._note_a_setting(f"leaving the choice of FP32 or {narrow} to the builder", saved)
 
     def _pinned(self) -> None:
-        part = self._all
-        if is_dynamic(part.profiles):
-            self._compare("dynamic shapes", "with fixed shapes", Subgraph(part.model, pinned_profiles(part.profiles)))
+        if is_dynamic(self._variant.profiles) and is_dynamic((part := self._all).profiles):
+            pinned = Subgraph(part.model, pinned_profiles(part.profiles))
+            self._note_a_setting("dynamic shapes", self._saved("with fixed shapes", pinned, self._once))
+
+    def _note_a_setting(self, what: str, saved: float | None) -> None:
+        if saved is not None:
+            self.costs.settings.append(Saving(what, saved))
 
     @property
     def _all(self) -> Subgraph:
         return self._variant.subgraph(self._first(self.costs.most))
 
-    def _compare(self, what: str, how: str, part: Subgraph, probe_runner: ProbeRunner | None = None) -> None:
-        costs = self.costs
-        if times := self._timed(f"{counted(costs.most, 'block')} {how}", part, probe_runner):
-            costs.settings.append(Saving(what, costs.seconds[costs.most] - min(times)))
-
     def _without(self, part: BlockPart) -> Saving | None:
-        costs = self.costs
-        rest = self._variant.subgraph(self._first(costs.most, part.places))
-        times = self._timed(f"{counted(costs.most, 'block')} without {part.what}", rest, slow_will_do=True)
+        rest = self._variant.subgraph(self._first(self.costs.most, part.places))
+        saved = self._saved(f"without {part.what}", rest, self._once)
         nodes = self._names([block[place] for block in self._blocks for place in sorted(part.places)])
-        return Saving(part.what, costs.seconds[costs.most] - min(times), nodes) if times else None
+        return None if saved is None else Saving(part.what, saved, nodes)
 
-    def _timed(
-        self, label: str, part: Subgraph, probe_runner: ProbeRunner | None = None, *, slow_will_do: bool = False
-    ) -> list[float] | None:
-        """None if a build fails, or outlasts its limit. Taking a part out may make the rest slower, which clears it."""
+    def _saved(
+        self, how: str, part: Subgraph, timed: Callable[[TrialResult], float], probe_runner: ProbeRunner | None = None
+    ) -> float | None:
+        """By a change to the largest probe. One that makes it far slower is not waited for, and saves nothing."""
+        costs = self.costs
+        unchanged, whole = min(map(timed, self._results[costs.most])), costs.seconds[costs.most]
+        small = 0.0 if self._only_computes else _SAVING_WORTH_A_SECOND_LOOK * costs.added
+
+        def saving(result: TrialResult) -> float:
+            return whole * (1 - timed(result) / unchanged)
+
+        label = f"{counted(costs.most, 'block')} {how}"
+        results = self._trials(label, part, probe_runner, 2 * self._longest, again=lambda it: saving(it) > small)
+        savings = [saving(it) for it in results if it.built or (it.status == "timeout" and saving(it) <= 0)]
+        return max(savings, default=None)
+
+    def _built(self, label: str, part: Subgraph) -> list[TrialResult]:
+        """Nothing if a build fails, or outlasts its limit."""
+        results = self._trials(label, part)
+        return results if all(it.built for it in results) else []
+
+    def _trials(
+        self,
+        label: str,
+        part: Subgraph,
+        probe_runner: ProbeRunner | None = None,
+        limit: float = math.inf,
+        again: Callable[[TrialResult], bool] = bool,
+    ) -> list[TrialResult]:
+        """Two, since the first may pay for kernels that a whole build compiles only once."""
         probe_runner = probe_runner or self._probe_runner
         piece = self._variant.written(
             with_entry_casts(part) if probe_runner.options.traits.needs_entry_casts else part,
             name=f"probe-{hash(label):x}-",
         )
-        limit, times = 4 * max(probe_runner.options.budget, 4 * _LEAST_SIGNAL_SECONDS), list[float]()
-        limit = min(limit, 2 * self._longest) if slow_will_do else limit
+        options = probe_runner.options
+        limit = min(limit, max(options.budget, _LEAST_LIMIT_SECONDS, 1.5 * options.traits.seconds_for_a_block))
         try:
-            for _ in range(2):  # the first may pay for kernels that a whole build compiles only once
-                result = probe_runner.run(f"probe: {label}", piece, limit, repeat=bool(times))
-                if not result.built:
-                    is_no_quicker = slow_will_do and result.least_seconds >= self.costs.seconds[self.costs.most]
-                    return [*times, result.least_seconds] if is_no_quicker and result.status == "timeout" else None
-                self._longest = max(self._longest, result.seconds)
-                times.append(result.least_seconds if self._only_computes else result.seconds)
-                if slow_will_do and self._only_computes and times[0] >= self.costs.seconds[self.costs.most]:
-                    break
+            results = [probe_runner.run(f"probe: {label}", piece, limit)]
+            if results[0].built and again(results[0]):
+                results.append(probe_runner.run(f"probe: {label}", piece, limit, repeat=True))
         finally:
             self._variant.discard(piece)
-        return times
+        self._longest = max([self._longest, *(it.seconds for it in results if it.built)])
+        return results

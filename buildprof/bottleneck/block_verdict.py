@@ -4,16 +4,44 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from buildprof.graph.variant import Variant
 from buildprof.schema.findings import Blocks, Bottleneck, Cost, GrowthPoint, Suspect
 from buildprof.schema.trials import NOISE, TrialResult
-from buildprof.util.units import format_range
+from buildprof.util.units import Basis, format_range, format_seconds
 
 from . import thresholds
-from .block_costs import BlockCosts, Saving
-from .verdict import common_module
+from .block_costs import BlockCosts, Saving, compilations_in
+from .from_log import recompiled
+from .verdict import common_module, describe_nodes
+
+
+@dataclass(frozen=True)
+class CompiledOnce:
+    """A build of the model in which one block was compiled for all."""
+
+    nodes: tuple[str, ...]  # of all the blocks
+    count: int
+    seconds: float
+
+
+def explain_by_one_block(variant: Variant, once: CompiledOnce, plain: TrialResult, before: Bottleneck) -> Bottleneck:
+    """That build was quick, which shows that the other blocks cost the rest of `plain`."""
+    described = describe_nodes(variant, variant.positions_of(once.nodes))
+    words = (
+        f"The time comes from the number of its repeated blocks: {described}. "
+        f"With one block compiled for them all, the model builds in {format_seconds(once.seconds)}."
+    )
+    found = replace(before, verdict="spread", explanation=words + recompiled(plain.timeline), ops=())
+    seconds = (plain.seconds if plain.built else _seen(plain)) - once.seconds
+    if seconds < once.seconds:  # within the noise of the two builds
+        return found
+    basis: Basis = "measured" if plain.built else "lower_bound"
+    blocks = Cost(f"{once.count} repeated blocks", once.nodes, round(seconds, 2), basis)
+    return replace(found, blocks=Blocks(once.count, round(seconds / once.count, 3), basis), costs=(blocks,))
 
 
 def explain_blocks(found: BlockCosts, plain: TrialResult, before: Bottleneck) -> Bottleneck:
@@ -61,7 +89,7 @@ def explain_blocks(found: BlockCosts, plain: TrialResult, before: Bottleneck) ->
     return replace(
         explained,
         verdict="none" if before.verdict == "none" else "spread",
-        explanation=" ".join(words),
+        explanation=" ".join(words) + recompiled(plain.timeline),
         ops=(),
         regions=(Suspect((), (), round(seconds, 2), "estimated", "", curve, 0, round(low, 2), round(high, 2)),),
         low=estimate[0],
@@ -87,20 +115,23 @@ def _seen(plain: TrialResult) -> float:
     return thresholds.LEAST_OF_THE_TIME_SEEN * plain.least_seconds
 
 
-def _paid_once(found: BlockCosts) -> float:
-    return max(0.0, found.seconds[1] - found.added / (found.most - 1)) + (found.rest or 0.0)
+def _paid_once(found: BlockCosts, plain: TrialResult) -> float:
+    fixed = max(0.0, found.seconds[1] - found.added / (found.most - 1))
+    return fixed * compilations_in(plain) + (found.rest or 0.0)
 
 
 def _all_blocks(found: BlockCosts, plain: TrialResult) -> tuple[float, float, float]:
     """The least, the likeliest and the most that they take together."""
-    once, scale = _paid_once(found), found.count / (found.most - 1)
+    once, scale = _paid_once(found, plain), found.count / (found.most - 1)
     least = max(0.0, _seen(plain) - 1.5 * once)  # what is paid once is known to within half
     if plain.built and found.rest is not None and plain.seconds > 2 * once:
         seconds = plain.seconds - once
         return least, seconds, NOISE * plain.seconds - once / 2
-    low = thresholds.LOWEST_OF_ALL_BLOCKS * (found.added - found.noise) * scale
+    begun = compilations_in(plain)
+    low = thresholds.LOWEST_OF_ALL_BLOCKS * (found.added - found.noise) * scale * begun
     growth = (found.count / found.most) ** (thresholds.STEEPEST_IN_BLOCKS - 1)
     high = thresholds.HIGHEST_OF_ALL_BLOCKS * (found.added + found.noise) * scale * growth
+    high *= begun if plain.built else max(begun, found.compilations)
     if found.rest is not None:  # then nothing else can explain the time that the build has taken
         low, high = max(low, least), max(high, 2 * (plain.seconds - once))
     return low, math.sqrt(low * high), high
@@ -112,5 +143,5 @@ def _whole_build(
     """Nothing if it was measured, or if the rest of the model was not."""
     if plain.built or found.rest is None:
         return None, None, None
-    low, seconds, high = (max(_seen(plain), it + _paid_once(found)) for it in blocks)
+    low, seconds, high = (max(_seen(plain), it + _paid_once(found, plain)) for it in blocks)
     return round(low, 1), round(seconds, 1), round(high, 1)

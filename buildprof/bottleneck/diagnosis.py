@@ -19,7 +19,7 @@ from buildprof.schema.trials import TrialResult
 from buildprof.util.units import format_seconds
 
 from .block_costs import BlockCosts
-from .block_verdict import explain_blocks
+from .block_verdict import CompiledOnce, explain_blocks, explain_by_one_block
 from .failures import guilty_nodes
 from .from_log import read_from_log
 from .locate_failure import locate_failure
@@ -27,7 +27,7 @@ from .located import Culprit, Located
 from .locator import Locator
 from .probes import OutOfTime, Prober, ProbeRunner
 from .thresholds import NEARLY_ALL_NODES
-from .verdict import explain, explain_by_one_block, explain_by_recurrences, findings_of
+from .verdict import explain, explain_by_recurrences, findings_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Diagnosis:
     probed: bool = False
     located: Located | None = None
     cure: Transforms | None = None  # the model with its culprits rewritten; empty if no rewrite made them faster
-    blocks_compiled_once: tuple[tuple[str, ...], float] | None = None  # their nodes, and what the model then took
+    blocks_compiled_once: CompiledOnce | None = None
     blocks_probed: bool = False
     block_costs: BlockCosts | None = None
     seconds_with_loops_rolled: float | None = None
@@ -80,13 +80,13 @@ class Diagnosis:
                 found = self._from_the_log()
             return explain_blocks(self.block_costs, self.result, found)
         if self.is_explained_by_its_blocks and self.blocks_compiled_once and found.verdict in ("unknown", "spread"):
-            return explain_by_one_block(self.variant, *self.blocks_compiled_once, found)
+            return explain_by_one_block(self.variant, self.blocks_compiled_once, self.result, found)
         return found
 
     @property
     def is_explained_by_its_blocks(self) -> bool:
         once, result = self.blocks_compiled_once, self.result
-        return once is not None and once[1] <= self.budget and not self.broke and result.status != "out_of_memory"
+        return once is not None and once.seconds <= self.budget and not self.broke and result.status != "out_of_memory"
 
     def _from_the_log(self) -> Bottleneck:
         result, model = self.result, self.variant.model

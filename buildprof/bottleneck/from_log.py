@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -63,12 +63,15 @@ def blame(
             f"The slowest layer was {shortened(layer.name, _LONGEST_NAME)} ({format_seconds(layer.seconds)})."
         )
         slowest = (node for it in _slowest(timeline.layers) for node in _paying(it, op_types) or it.nodes)
-        nodes = tuple(dict.fromkeys(name for node in slowest for name in origins.get(node, ())))
-        return replace(found, verdict="layers", nodes=nodes, explanation=explanation)
+        return replace(found, verdict="layers", nodes=_user_names(slowest, origins), explanation=explanation)
     silent = ", and the log times no op inside one" if main == "compiler" else ""
-    tuned = list(dict.fromkeys(name for node in timeline.tuned for name in origins.get(node, ())))
+    tuned = _user_names(timeline.tuned, origins)
     inside = f" Inside them, the builder tried tactics for {listed(tuned)}." if tuned and silent else ""
-    return replace(found, explanation=f"{where}{silent}.{inside}{_recompiled(timeline)}")
+    return replace(found, explanation=f"{where}{silent}.{inside}{recompiled(timeline)}")
+
+
+def _user_names(nodes: Iterable[str], origins: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for node in nodes for name in origins.get(node, ())))
 
 
 def _the_log_says_enough(timeline: Timeline) -> bool:
@@ -109,7 +112,7 @@ def _by_work(result: TrialResult) -> tuple[Cost, ...]:
     )
 
 
-def _recompiled(timeline: Timeline) -> str:
+def recompiled(timeline: Timeline) -> str:
     layer = next((layer for layer in timeline.layers if layer.work == "compiler"), None)
     if not layer or len(layer.precisions) < 2:
         return ""

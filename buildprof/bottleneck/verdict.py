@@ -49,15 +49,6 @@ def explain(located: Located, before: Bottleneck, plain: TrialResult) -> Bottlen
     return _spread(located, before, plain)
 
 
-def explain_by_one_block(variant: Variant, nodes: Sequence[str], seconds: float, before: Bottleneck) -> Bottleneck:
-    """A build of one block and all else was quick, which shows that the other blocks cost the rest."""
-    words = (
-        f"The time comes from the number of its repeated blocks: {_describe(variant, variant.positions_of(nodes))}. "
-        f"With one block compiled for them all, the model builds in {format_seconds(seconds)}."
-    )
-    return replace(before, verdict="spread", explanation=words, ops=())
-
-
 def explain_by_recurrences(
     variant: Variant, recurrences: Sequence[Recurrence], seconds: float, plain: TrialResult
 ) -> Bottleneck:
@@ -82,7 +73,8 @@ def recurrence_finding(variant: Variant, recurrences: Sequence[Recurrence]) -> F
 def _loops(variant: Variant, recurrences: Sequence[Recurrence]) -> str:
     by_steps = Counter(it.steps for it in recurrences)
     loops = listed([f"{counted(count, 'loop')} of {steps:,} steps" for steps, count in by_steps.items()])
-    return f"{loops} that the export unrolled: {_describe(variant, [at for it in recurrences for at in it.positions])}"
+    positions = [at for it in recurrences for at in it.positions]
+    return f"{loops} that the export unrolled: {describe_nodes(variant, positions)}"
 
 
 def findings_of(located: Located, *, failed: bool) -> Iterator[Finding]:
@@ -122,7 +114,7 @@ def common_module(names: Sequence[str]) -> str:
     return "".join(_modules(names, 1))
 
 
-def _describe(variant: Variant, positions: Sequence[int]) -> str:
+def describe_nodes(variant: Variant, positions: Sequence[int]) -> str:
     ops = [f"{count} {op_type}" for op_type, count in _op_counts(variant, positions).most_common()]
     first, last = variant.name_at(min(positions)), variant.name_at(max(positions))
     modules = _modules([variant.name_at(at) for at in positions], 2)
@@ -133,7 +125,9 @@ def _describe(variant: Variant, positions: Sequence[int]) -> str:
 
 
 def _where(culprit: Culprit) -> str:
-    return _describe(culprit.variant, culprit.positions) + (f", inside '{culprit.inside}'" if culprit.inside else "")
+    return describe_nodes(culprit.variant, culprit.positions) + (
+        f", inside '{culprit.inside}'" if culprit.inside else ""
+    )
 
 
 def _sentence(culprit: Culprit, it: Suspect) -> str:

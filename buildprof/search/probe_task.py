@@ -6,9 +6,11 @@ import dataclasses
 from concurrent.futures import Future
 
 from buildprof.bottleneck.block_costs import measure_blocks
+from buildprof.bottleneck.block_verdict import CompiledOnce
 from buildprof.bottleneck.diagnosis import Diagnosis, locate
 from buildprof.bottleneck.probes import ProbeRunner
 from buildprof.bottleneck.try_rewrites import cure
+from buildprof.graph.structure.block_layout import Layout
 from buildprof.schema.events import Blamed
 from buildprof.schema.findings import Bottleneck
 from buildprof.schema.plans import RollBlocks, RollLoops, ShareBlocks
@@ -49,8 +51,10 @@ class Diagnostician:
             else:
                 return
             self._explained = now
-        if seen.diagnosis and seen.best and not seen.diagnosis.blocks_compiled_once and (nodes := _blocks(seen.best)):
-            self._change(blocks_compiled_once=(nodes, seen.best.seconds))
+        if seen.diagnosis and not seen.diagnosis.blocks_compiled_once:
+            accepted = (_compiled_once(it, seen.structure) for it in seen.attempts if it.outcome == "accepted")
+            if once := next(filter(None, accepted), None):
+                self._change(blocks_compiled_once=once)
         rolled = [it.seconds for it in seen.attempts if it.outcome == "accepted" and _rolls_loops(it)]
         known = seen.diagnosis
         if rolled and known and (seen.fits or known.probed) and known.seconds_with_loops_rolled != min(rolled):
@@ -104,15 +108,15 @@ class Diagnostician:
         self.task = self._services.executor.background(found)
 
 
-def _blocks(attempt: Attempt) -> tuple[str, ...]:
-    """The user's nodes in those blocks of which it compiled only one."""
+def _compiled_once(attempt: Attempt, layout: Layout | None) -> CompiledOnce | None:
     variant = attempt.variant
-    if variant and attempt.plan.transform(RollBlocks):
-        return variant.rewrites[-1].nodes
-    if variant and attempt.plan.transform(ShareBlocks):
-        twins = (piece for piece in attempt.pieces if piece.tensors)
-        return variant.model.user_names(variant.flow.data_nodes[at].name for piece in twins for at in piece.span)
-    return ()
+    if variant and layout and layout.longest and attempt.plan.transform(RollBlocks):
+        return CompiledOnce(variant.rewrites[-1].nodes, layout.longest.count, attempt.seconds)
+    if variant and (how := attempt.plan.transform(ShareBlocks)):
+        twins = [piece for piece in attempt.pieces if piece.tensors]
+        nodes = variant.model.user_names(variant.flow.data_nodes[at].name for piece in twins for at in piece.span)
+        return CompiledOnce(nodes, len(twins) * how.blocks_in_a_piece, attempt.seconds)
+    return None
 
 
 def _rolls_loops(attempt: Attempt) -> bool:

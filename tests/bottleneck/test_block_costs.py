@@ -1,8 +1,10 @@
 """What is said of a model's repeated blocks, against cost laws whose truth is known."""
 
+import math
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.block_costs import model_with
 from buildprof import Settings
@@ -66,3 +68,27 @@ def test_blocks_that_are_slow_only_together_are_still_taken_apart(variant_of):
 
     found = explained(variant_of(proto), cost, steps=[STEPS[0], STEPS[-1]], budget=40, always_locate=True)
     assert set(found.costs[0].nodes) == planted and len(found.nodes) <= len(planted)
+
+
+class Recompiling(Simulator):
+    """As 8.6.0 does: a ForeignNode with few inputs is compiled three times, and one with many only once."""
+
+    def __init__(self, times):
+        super().__init__(lambda trial, nodes: times(trial) * (3 + 0.04 * size(nodes)), jobs=2)
+        self._times = times
+
+    def _result(self, build, status, **how):
+        result = super()._result(build, status, **how)
+        begun = math.ceil(self._times(build.trial) * build.seconds / build.total)
+        layers = tuple(replace(it, blocks=begun) for it in result.timeline.layers)
+        return replace(result, timeline=replace(result.timeline, layers=layers))
+
+
+@pytest.mark.parametrize("only_once", ["without the MLP", "4 blocks"])
+def test_a_probe_that_is_compiled_fewer_times_is_not_taken_for_a_cheaper_one(variant_of, only_once):
+    executor = Recompiling(lambda trial: 1 if only_once in trial.label else 3)
+    options = {"builder": CLASSIC_10, "budget": 60, "deadline": 3000, "steps": STEPS}
+    found = Search(executor, variant_of(plain_transformer(24)), **options).bottleneck
+    assert any(only_once in label for label in executor.labels("probe"))
+    assert [cost.what for cost in found.costs] == ["24 repeated blocks"]
+    assert found.low < executor.build_of("as given").total < found.high

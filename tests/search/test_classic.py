@@ -122,7 +122,9 @@ def test_only_another_precision_can_mend_a_wrong_first_engine(variant, allowed, 
 def test_where_probes_prove_nothing_the_rolled_build_explains_the_time(blocks):
     executor = Simulator(lambda trial, nodes: "no" if "probe" in trial.label else 0.03 * len(nodes))
     search = Search(executor, blocks)
-    assert search.bottleneck.verdict == "spread" and search.bottleneck.blocks is None
+    (cost,) = search.bottleneck.costs
+    assert search.bottleneck.verdict == "spread" and (cost.what, cost.basis) == ("12 repeated blocks", "lower_bound")
+    assert 0 < cost.seconds < 0.03 * len(cost.nodes)
     assert "the number of its repeated blocks" in search.bottleneck.explanation
 
 
