@@ -14,29 +14,43 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 
-import buildprof
 from buildprof.api.load import DeliveredRun
+from buildprof.bottleneck.layer_nodes import with_model_nodes
 from buildprof.executor.worker_pool import BuilderChoice, Workers
 from buildprof.graph.io.load import load_model
+from buildprof.graph.io.weights import save_model
 from buildprof.graph.scratch import Scratch
 from buildprof.graph.shapes.profiles import complete_profiles
+from buildprof.graph.variant import Variant
+from buildprof.schema.journal import read_run
 from buildprof.schema.shapes import parse_profiles
 from buildprof.schema.trials import ChainPiece
 from buildprof.util.subprocess_call import Subprocess
 from buildprof.util.units import parse_size
-from buildprof.validate.accuracy import tolerance_for
 from buildprof.validate.engine_check import LatencyOptions, validate_engines
 from buildprof.validate.test_inputs import sample_points, sampled_input
 
-from .running import header, row, stored_run
+from .running import Run, header, row, stored_run
 
-COLUMNS = ("model", "build", "seconds", "engine at", "ms", "as a CUDA graph", "GPU MiB", "output error")
+COLUMNS = (
+    "model",
+    "build",
+    "seconds",
+    "recipe, cold",
+    "in hand",
+    "ms",
+    "as a CUDA graph",
+    "GPU MiB",
+    "output error",
+)
+AS_GIVEN = '[[step]]\nname = "as given"\nmodel = "original"\n'
 
 
 @dataclass
@@ -51,21 +65,28 @@ class Case:
     constraints: str = "none"
     workspace: str | None = None
     limit: float = 3600  # for the plain build
+    logs_plain: bool = False  # buildprof makes the plain build, with no search, so that its log gives a finding
 
     def plain(self):
         """The build's seconds, those from the start of its process, and whether it ended."""
-        saved, engine = self.out / "plain.json", self.out / "plain.engine"
+        self.out.mkdir(parents=True, exist_ok=True)
+        if not self.logs_plain:
+            return self._polygraphy("plain", self.model, self._loaded[1][0])
+        run = self.with_strategy(AS_GIVEN, "--budget", 1, "--deadline", self.limit, name="plain")
+        return run.build_seconds, run.first_time_of("delivered"), True
+
+    def _polygraphy(self, name, model, shapes):
+        saved, engine = self.out / f"{name}.json", self.out / f"{name}.engine"
         if not saved.exists():
-            self.out.mkdir(parents=True, exist_ok=True)
             options = {
                 "fp16": self.fp16,
                 "tf32": self.tf32,
                 "workspace_bytes": self.workspace and parse_size(self.workspace, "--workspace"),
                 "precision_constraints": None if self.constraints == "none" else self.constraints,
-                "shapes": msgspec.to_builtins(self._loaded()[1][0]),
+                "shapes": msgspec.to_builtins(shapes),
             }
             script, began = Path(__file__).with_name("polygraphy_build.py"), time.time()
-            command = [self.builder_python, script, self.model, engine, json.dumps(options)]
+            command = [self.builder_python, script, model, engine, json.dumps(options)]
             try:
                 done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=self.limit, check=True)
                 seconds = float(done.stdout.split()[-1])
@@ -74,6 +95,7 @@ class Case:
             saved.write_text(json.dumps([seconds, time.time() - began, engine.exists()]))
         return json.loads(saved.read_text())
 
+    @cached_property
     def _loaded(self):
         model = load_model(self.model, hashed=False)
         return model, complete_profiles(model, parse_profiles(None, *self.shapes))[0]
@@ -85,45 +107,77 @@ class Case:
         flags += [word for pair in (*given, ("--workspace", self.workspace)) if pair[1] for word in pair]
         return self._run(name, "diagnose", self.model, *flags, *more)
 
+    def with_strategy(self, text, *more, name):
+        (strategy := self.out / f"{name}.toml").write_text(text)
+        return self.diagnose("--strategy", strategy, *more, name=name)
+
     def rebuild(self, *more, name="recipe"):
         return self._run(name, "build", self.out / "diagnose", *more)
 
     def _run(self, name, *words):
+        """Of its many GB, only the engines that will be timed are kept."""
         run = stored_run(self.out / name, *words, "--cold", "--builder-python", self.builder_python)
         if ((run.report["result"] or {}).get("shared_blocks") or {}).get("weights") == "refit":
-            shutil.rmtree(run.folder / "onnx", ignore_errors=True)  # many GB that nothing here reads
+            for unread in ("onnx",) if name == "diagnose" else ("onnx", "engines"):
+                shutil.rmtree(run.folder / unread, ignore_errors=True)
         return run
 
     def rescue(self, *more):
         """The run, and its recipe built anew."""
         found = self.diagnose("--budget", self.plain()[0] / 3, *more)
-        return [found, self.rebuild()] if found.report["result"] else [found]
+        return found, self.rebuild() if found.report["result"] else None
 
-    def print_rows(self, runs, ask):
-        """Every engine runs on the same inputs. Nothing else may use the GPU meanwhile."""
-        (seconds, at, ended), (model, profiles) = self.plain(), self._loaded()
-        tolerance = tolerance_for(buildprof.Settings(fp16=self.fp16), model)
-        with closing(Subprocess(None)) as subproc, tempfile.TemporaryDirectory() as scratch:
-            scratch = Scratch(Path(scratch), subproc, math.inf)
-            cases = [sampled_input(model, sample_points(profiles)[0], scratch, math.inf)]
+    def claim(self, run):
+        """The top finding, its seconds, and the seconds that a plain build without its nodes saves."""
+        run = Run(self.out / "plain") if self.logs_plain else run
+        found, (model, profiles) = run.report["bottleneck"], self._loaded
+        if found["verdict"] == "layers":
+            nodes = set(found["nodes"])
+            layers = with_model_nodes(read_run(run.folder / "events.jsonl").explained.result.timeline.layers, model)
+            seconds = sum(it.seconds for it in layers if nodes.intersection(it.nodes))
+            what = f"the {len(nodes)} nodes of the slowest layers"
+        elif top := next(iter(found["costs"]), None):
+            what, nodes, seconds = top["what"], top["nodes"], top["seconds"]
+        if not (found["costs"] and nodes):
+            return "none that names nodes", math.nan, math.nan
+        with _scratch() as scratch:
+            variant = Variant(model, profiles, scratch)
+            rest = variant.subgraph(set(range(len(variant.flow))).difference(variant.positions_of(nodes)))
+            save_model(rest.model, path := scratch.folder / "rest.onnx")
+            return what, seconds, self.plain()[0] - self._polygraphy("without", path, rest.profiles[0])[0]
+
+    def print_rows(self, found, recipe, ask):
+        """Both engines run on the same inputs. Nothing else may use the GPU meanwhile."""
+        (seconds, at, ended), (model, profiles) = self.plain(), self._loaded
+        with _scratch() as scratch:
+            inputs = [sampled_input(model, sample_points(profiles)[0], scratch, 0.0)]
 
             def figures(chain):
                 eager, graph = (
-                    validate_engines(ask, "", chain, model, cases, tolerance, LatencyOptions(300, it))
+                    validate_engines(ask, "", chain, model, inputs, math.inf, LatencyOptions(200, it))
                     for it in (False, True)
                 )
                 captured = None if "without a CUDA graph" in graph.note else graph.latency_ms
-                return [eager.latency_ms, captured, (graph.gpu_memory_bytes or 0) / 2**20, eager.error]
+                return [eager.latency_ms, captured, (graph.gpu_memory_bytes or 0) / 2**20]
 
-            plain = figures([ChainPiece(str(self.out / "plain.engine"))]) if ended else [None] * 4
-            row(self.name, "plain", f"{'' if ended else 'over '}{seconds:.0f}", f"{at:.0f}", *map(_cell, plain))
-            for run in runs:
-                if result := run.report["result"]:
-                    own = figures(DeliveredRun.open(run.folder, ()).chain)
-                    times = [_cell(result["build_seconds"], seconds), _cell(run.first_time_of("delivered"), at)]
-                    row("", result["step"], *times, *map(_cell, own[:3], plain), _cell(own[3]))
-                else:
-                    row("", f"no engine: {run.report['outcome']}")
+            engine = [ChainPiece(str(self.out / "plain.engine"))]
+            engine = DeliveredRun.open(self.out / "plain", ()).chain if self.logs_plain else engine
+            plain = figures(engine) if ended else [None] * 3
+            row(self.name, "plain", f"{'' if ended else 'over '}{seconds:.0f}", "", f"{at:.0f}", *map(_cell, plain))
+            if not (result := found.report["result"]):
+                row("", f"no engine: {found.report['outcome']}")
+                return
+            builds = (_cell(it.build_seconds, seconds) for it in (found, recipe))
+            first, last = (_cell(it("delivered"), at) for it in (found.first_time_of, found.time_of))
+            own = map(_cell, figures(DeliveredRun.open(found.folder, ()).chain), plain)
+            in_hand = last if first == last else f"{last}; a first at {first}"
+            row("", result["step"], *builds, in_hand, *own, _cell(result["check"]["error"]))
+
+
+@contextmanager
+def _scratch():
+    with closing(Subprocess(None)) as subproc, tempfile.TemporaryDirectory() as folder:
+        yield Scratch(Path(folder), subproc, math.inf)
 
 
 def _cell(value, baseline=None):
@@ -138,7 +192,13 @@ def print_table(builder_python, runs_by_case):
         ask = workers.take().result().ask
         header(*COLUMNS)
         for case, runs in runs_by_case:
-            case.print_rows(runs, ask)
+            case.print_rows(*runs, ask)
+
+
+def print_claims(claims):
+    header("model", "top finding", "claimed s", "saved without it", "ratio")
+    for name, (what, claimed, saved) in claims.items():
+        row(name, what, f"{claimed:.0f}", f"{saved:.0f}", f"{claimed / saved:.2f}")
 
 
 if __name__ == "__main__":
@@ -152,6 +212,10 @@ if __name__ == "__main__":
     parser.add_argument("--precision-constraints", dest="constraints", default="none")
     parser.add_argument("--workspace")
     parser.add_argument("--limit", type=float, default=3600, help="seconds after which the plain build is killed")
+    parser.add_argument("--confirm", dest="logs_plain", action="store_true", help="test the top finding too")
     known, for_diagnose = parser.parse_known_args()
     case = Case(known.model.stem, **vars(known) | {"shapes": (known.shapes,) * 3})
-    print_table(case.builder_python, [(case, case.rescue(*for_diagnose))])
+    runs = case.rescue(*for_diagnose)
+    print_table(case.builder_python, [(case, runs)])
+    if case.logs_plain:
+        print_claims({case.name: case.claim(runs[0])})

@@ -22,7 +22,6 @@ class Export:
     inputs: dict
     outputs: list = field(default_factory=lambda: ["out"])
     shapes: dict = field(default_factory=dict)
-    dynamo: bool = False
 
 
 def _linears(bias, **sizes):
@@ -121,24 +120,38 @@ def from_timm(name, layers):
     return Export(timm.create_model(name, depth=layers), {"pixels": torch.randn(1, 3, 224, 224)})
 
 
-class Qwen2(nn.Module):
-    """Qwen2.5-0.5B as an encoder of prompts: no cache, and no head."""
-
-    def __init__(self, layers):
-        import transformers
-
+class HiddenStates(nn.Module):
+    def __init__(self, model):
         super().__init__()
-        sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
-        config = transformers.Qwen2Config(num_hidden_layers=layers, vocab_size=151936, use_cache=False, **sizes)
-        self.model = transformers.Qwen2Model(config)
+        self.model = model
 
-    def forward(self, input_ids, attention_mask):
-        return self.model(input_ids, attention_mask=attention_mask).last_hidden_state
+    def forward(self, data, mask=None):
+        if mask is None:
+            return self.model(data).last_hidden_state
+        # In the additive form, as the library makes it: its own mask builder cannot be traced.
+        steps = torch.arange(data.shape[1])
+        hidden = (mask[:, None, None, :] == 0) | (steps[None, :] > steps[:, None])
+        mask = hidden.float() * torch.finfo(torch.float32).min
+        return self.model(data, attention_mask=mask).last_hidden_state
 
 
-def qwen2(layers):
-    inputs = {name: torch.ones(1, 16, dtype=torch.int64) for name in ("input_ids", "attention_mask")}
-    return Export(Qwen2(layers), inputs, shapes=dict.fromkeys(inputs, ((1, 2), (1, 128), (1, 256))), dynamo=True)
+def gpt2_medium(layers):
+    import transformers
+
+    config = transformers.GPT2Config(
+        n_layer=layers, n_embd=1024, n_head=16, use_cache=False, attn_implementation="eager"
+    )
+    inputs = {name: torch.ones(2, 16, dtype=torch.int64) for name in ("input_ids", "attention_mask")}
+    shapes = dict.fromkeys(inputs, ((1, 8), (2, 128), (4, 256)))
+    return Export(HiddenStates(transformers.GPT2Model(config)), inputs, shapes=shapes)
+
+
+def whisper_medium_encoder(layers):
+    from transformers.models.whisper import WhisperConfig, modeling_whisper
+
+    sizes = {"d_model": 1024, "encoder_ffn_dim": 4096, "encoder_attention_heads": 16}
+    config = WhisperConfig(encoder_layers=layers, attn_implementation="eager", **sizes)
+    return Export(HiddenStates(modeling_whisper.WhisperEncoder(config)), {"features": torch.randn(1, 80, 3000)})
 
 
 MODELS = {
@@ -146,8 +159,8 @@ MODELS = {
     "smollm_kv": lambda layers=30: decoder(layers, 576, 9, 3, 1536),
     "llama1b_kv": lambda layers=16: decoder(layers, 2048, 32, 8, 8192),
     "dit": lambda layers=20: dit(layers),
-    "beit_large": lambda layers=24: from_timm("beit_large_patch16_224", layers),
-    "eva02_large": lambda layers=24: from_timm("eva02_large_patch14_224", layers),
+    "gpt2_medium": lambda layers=24: gpt2_medium(layers),
+    "whisper_encoder": lambda layers=24: whisper_medium_encoder(layers),
 }
 
 
@@ -169,9 +182,9 @@ def export(name, folder, layers=None, seed=0):
         str(folder / "model.onnx"),
         input_names=list(it.inputs),
         output_names=it.outputs,
-        opset_version=18 if it.dynamo else 17,
-        dynamo=it.dynamo,
-        **{"dynamic_shapes" if it.dynamo else "dynamic_axes": axes or None},
+        dynamic_axes=axes or None,
+        opset_version=17,
+        dynamo=False,
     )
     (folder / "shapes.json").write_text(json.dumps(it.shapes))
 

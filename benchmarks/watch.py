@@ -38,7 +38,7 @@ def needle(steps: int) -> onnx.ModelProto:
 
 def small_convnet() -> onnx.ModelProto:
     g, x = GraphBuilder(), "x"
-    for inputs, outputs, size in ((32, 64, 3), (64, 32, 1)):
+    for inputs, outputs, size in ((32, 64, 3), (64, 96, 1), (96, 48, 3), (48, 64, 5), (64, 32, 1)):
         x = g("Relu", g("Conv", x, g.weight(outputs, inputs, size, size), pads=[size // 2] * 4))
     return g.model(x, [1, 32, 56, 56])
 
