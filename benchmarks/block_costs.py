@@ -20,13 +20,13 @@ from .slow_models import newton, shuffle_add, unbind_stack, wide_concat
 
 # Each construct is sized to cost about three times a plain block. Then the depths of its models.
 CONSTRUCTS = {
-    "plain": (None, 0, (20, 24, 24, 24, 24, 24, 32, 40, 48)),
-    "gather_add": (gather_add, 13, (16,)),
-    "resize": (resize_chain, 1, (8,)),
-    "newton": (newton, 15, (8,)),
-    "shuffle_add": (shuffle_add, 13, (8,)),
-    "unbind_stack": (unbind_stack, 96, (8,)),
-    "wide_concat": (wide_concat, 96, (8,)),
+    "plain": (None, 0, (20, 24, 24, 24, 24, 24, 28, 32, 36, 40, 48, 56)),
+    "gather_add": (gather_add, 13, (12, 16)),
+    "resize": (resize_chain, 1, (8, 12)),
+    "newton": (newton, 15, (8, 14)),
+    "shuffle_add": (shuffle_add, 13, (8, 14)),
+    "unbind_stack": (unbind_stack, 96, (8, 12)),
+    "wide_concat": (wide_concat, 96, (8, 12)),
 }
 
 
