@@ -131,7 +131,7 @@ def diagnose(
 def _search(run: ActiveRun, start: StartingPoint, validator: Validator, *, real_weights: bool) -> Outcome:
     steps, reporter = start.strategy.steps, Reporter(run.journal.emit)
     options, deadline = run.search_options(), run.job.deadline or math.inf
-    if options.always_locate and not any(step.action == "locate" for step in steps):
+    if options.always_locate and not any(step.only_explains for step in steps):
         steps = (*steps, Step("locate", "locate"))
     store = run.store(max(_PREPARATION_SHARE * deadline, _SHORTEST_PREPARATION))
     if start.logged:

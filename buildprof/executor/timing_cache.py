@@ -69,9 +69,8 @@ class SharedCache:
         What a warm build saved is known by its layers' names. So the user's own graph gets only its own timings, and
         a changed one only those of its plan. Both are kept as snapshots, which the next user of `path` merges in.
         """
-        with self._ledger(trial.build_input) as ledger:
-            if self._judged_model is None or key in ledger.cold:
-                return self.path, self.of_the_run
+        if self._judged_model is None or key in _read_ledger(self._ledger_file(trial.build_input)).cold:
+            return self.path, self.of_the_run
         is_own = trial.build_input.digest == self._judged_model
         identity = self._model_and_shapes if is_own else f"{self._run}{trial.plan}"
         name = hashlib.sha256(identity.encode()).hexdigest()[:24]
@@ -103,17 +102,18 @@ class SharedCache:
         for path in filter(None, (self.of_the_run, *self._of_plans)):
             path.touch()
 
-    @contextlib.contextmanager
-    def _ledger(self, build_input: BuildInput) -> Iterator[_Ledger]:
+    def _ledger_file(self, build_input: BuildInput) -> Path:
         """Pinning a model's shapes keeps its layers' names, but not their timings, so it has a ledger of its own."""
         identity = f"{self.path}{self._model_and_shapes}{build_input.dynamic}"
-        path, ledger = self._ledgers / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json", _Ledger()
+        return self._ledgers / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"
+
+    @contextlib.contextmanager
+    def _ledger(self, build_input: BuildInput) -> Iterator[_Ledger]:
+        path, locked = self._ledger_file(build_input), False
         with contextlib.ExitStack() as stack:
-            locked = False
-            with contextlib.suppress(OSError, msgspec.DecodeError):
+            with contextlib.suppress(OSError):
                 locked = bool(stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=10)))
-                ledger = msgspec.json.decode(path.read_bytes(), type=_Ledger)
-            yield ledger
+            yield (ledger := _read_ledger(path))
             if locked:
                 with contextlib.suppress(OSError):
                     write_bytes(path, msgspec.json.encode(ledger))
@@ -134,6 +134,12 @@ class SharedCache:
         if not warm:
             return None
         return round(ledger.cold.get(key) or result.seconds + ledger.saved(result, _engine_layers(log)), 3)
+
+
+def _read_ledger(path: Path) -> _Ledger:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=_Ledger)
+    return _Ledger()
 
 
 def _claim(cache: Path) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 
 from buildprof.bottleneck.block_costs import measure_blocks
 from buildprof.bottleneck.block_verdict import CompiledOnce
@@ -20,6 +21,7 @@ from .attempts import Attempt
 from .evidence import Evidence, Probe, ProbeBlocks
 
 _BUDGETS_KEPT_FOR_A_CURE = 2
+Amendment = Callable[[Diagnosis], Diagnosis]  # the diagnosis may have moved on while probes ran
 
 
 class Diagnostician:
@@ -27,16 +29,17 @@ class Diagnostician:
         self._seen, self._services = seen, services
         self._explained: tuple[Attempt, bool] | None = None  # and whether its build had ended
         self._said: Bottleneck | None = None
-        self.task: Future[dict[str, object]] | None = None
+        self.task: Future[Amendment] | None = None
         self.probe_runner: ProbeRunner | None = None
 
     def update(self) -> None:
         seen = self._seen
         if self.task and self.task.done():
-            task, self.task, found = self.task, None, dict[str, object](probed=True, blocks_probed=True, cure=())
+            assert seen.diagnosis
+            task, self.task, before = self.task, None, seen.diagnosis
+            seen.diagnosis = replace(before, probed=True, blocks_probed=True, cure=())  # unless the task went well
             with self._services.reporter.dispensable("Probing"):
-                found = task.result()
-            self._change(**found)
+                seen.diagnosis = task.result()(before)
         attempt = self._to_explain()
         if (
             attempt
@@ -45,7 +48,7 @@ class Diagnostician:
             and self._explained != (now := (attempt, attempt.builds[0].ended))
         ):
             if seen.diagnosis and self._explained and self._explained[0].plan == attempt.plan:
-                self._change(result=attempt.worst)
+                seen.diagnosis = replace(seen.diagnosis, result=attempt.worst)
             elif not self.task:
                 seen.diagnosis = Diagnosis(attempt.variant, attempt.plan.settings, attempt.worst, seen.options.budget)
             else:
@@ -54,19 +57,15 @@ class Diagnostician:
         if seen.diagnosis and not seen.diagnosis.blocks_compiled_once:
             accepted = (_compiled_once(it, seen.structure) for it in seen.attempts if it.outcome == "accepted")
             if once := next(filter(None, accepted), None):
-                self._change(blocks_compiled_once=once)
+                seen.diagnosis = replace(seen.diagnosis, blocks_compiled_once=once)
         rolled = [it.seconds for it in seen.attempts if it.outcome == "accepted" and _rolls_loops(it)]
         known = seen.diagnosis
         if rolled and known and (seen.fits or known.probed) and known.seconds_with_loops_rolled != min(rolled):
-            self._change(seconds_with_loops_rolled=min(rolled))
+            seen.diagnosis = replace(known, seconds_with_loops_rolled=min(rolled))
         if seen.diagnosis and seen.diagnosis.bottleneck is not self._said:
             said, self._said = self._said, seen.diagnosis.bottleneck
             if said != self._said:
                 self._services.reporter.emit(Blamed(self._said))
-
-    def _change(self, **fields: object) -> None:
-        assert self._seen.diagnosis
-        self._seen.diagnosis = dataclasses.replace(self._seen.diagnosis, **fields)  # type: ignore[arg-type]
 
     def _to_explain(self) -> Attempt | None:
         """The baseline, once it has missed or ended. A step that gets past its failure shows what else there is."""
@@ -93,17 +92,18 @@ class Diagnostician:
         is_before_cures = probe == Probe() and not (seen.fits or diagnosis.broke)
         probe_runner = self.probe_runner = self.new_probe_runner(leave_time=is_before_cures)
 
-        def found() -> dict[str, object]:
+        def found() -> Amendment:
             if isinstance(probe, ProbeBlocks):
-                as_asked = dataclasses.replace(probe_runner, settings=diagnosis.settings)
-                return {"blocks_probed": True, "block_costs": measure_blocks(diagnosis.variant, as_asked)}
+                costs = measure_blocks(diagnosis.variant, replace(probe_runner, settings=diagnosis.settings))
+                return lambda it: replace(it, blocks_probed=True, block_costs=costs)
             if not probe.bases:
-                return {"probed": True, "located": locate(diagnosis, probe_runner)}
+                located = locate(diagnosis, probe_runner)
+                return lambda it: replace(it, probed=True, located=located)
             bases = {store.variant(base): base for base in probe.bases}
             if (cured := cure(probe_runner, diagnosis.culprits, list(bases))) is None:
-                return {"cure": ()}
+                return lambda it: replace(it, cure=())
             store.adopt(transforms := (*bases[cured.source], *cured.variant.rewrites), cured.variant)
-            return {"cure": transforms}
+            return lambda it: replace(it, cure=transforms)
 
         self.task = self._services.executor.background(found)
 

@@ -131,7 +131,7 @@ class Scheduler:
         for rank, step in enumerate(seen.steps):
             own = [runner.attempt for runner in self._runners if runner.attempt.step is step]
             is_busy = any(not (it.missed and it.proposal.goes_on) for it in own)
-            wanted = step.name not in seen.skipped and (step.action == "locate" or self._may_improve(rank))
+            wanted = step.name not in seen.skipped and (step.only_explains or self._may_improve(rank))
             answer = self._answer(step) if wanted else ()
             if isinstance(answer, Skip):
                 if not seen.busy:  # otherwise an earlier step may yet change the evidence
@@ -144,8 +144,8 @@ class Scheduler:
                 is_busy = True
                 needs.append(self._needs[answer])
             else:
-                plans = [it.plan for it in (*seen.attempts, *waiting)]
-                new = [it for it in answer if it.last_resort or it.plan not in plans]
+                tried = (*seen.attempts, *waiting)
+                new = [it for it in answer if it.last_resort or all(it.plan != other.plan for other in tried)]
                 waiting += [Attempt(step, rank, proposal, self._options.budget) for proposal in new]
                 is_busy = is_busy or any(not it.last_resort for it in new)
             seen.busy += [step] * is_busy

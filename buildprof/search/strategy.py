@@ -58,6 +58,11 @@ class Step(Struct, frozen=True, forbid_unknown_fields=True):
         return False
 
     @property
+    def only_explains(self) -> bool:
+        """It gives no engine, so a better one in hand is no reason to leave it out."""
+        return self.action == "locate"
+
+    @property
     def only_simplifies(self) -> bool:
         return self.action == "build" and not (self.set or self.concedes or self.one_precision)
 

@@ -20,7 +20,6 @@ WIDE = 16  # inputs or outputs of one node
 STEPS_OF_A_LOOP = 16  # fewer are not blamed for being unrolled
 LEAD_IN = 6  # nodes before a chain that are built with it
 _WEIGHT_BYTES_LIKE_A_NODE = 512 << 10  # copying this much costs the builder about what an ordinary node does
-LARGEST_SETTING = 16  # a float constant with more elements is a weight; smaller ones are scales and limits
 
 
 def is_wide_concat(node: NodeProto) -> bool:

@@ -14,7 +14,7 @@ def propose(step: Step, seen: Evidence) -> Answer:
     diagnosis = seen.diagnosis
     if reason := cannot_apply(step, seen.options, first=False):
         return Skip(reason)
-    if seen.attempts_of(step) or not is_due(seen) or any(it.action == "locate" for it in seen.busy):
+    if seen.attempts_of(step) or not is_due(seen) or any(it.only_explains for it in seen.busy):
         return ()
     if not (diagnosis and diagnosis.culprits):
         return Skip(ruled_out(step, seen) or "no culprit was located")
