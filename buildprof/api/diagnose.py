@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from buildprof.artifacts.delivery import deliver, report_cache_use, save_as_the_command_asked
+from buildprof.artifacts.delivery import deliver, keep_the_baseline, report_cache_use, save_as_the_command_asked
 from buildprof.artifacts.model_map import record_outline
 from buildprof.artifacts.reproducer import Problem, write_reproducer
 from buildprof.executor.worker_pool import BuilderChoice
@@ -144,6 +144,8 @@ def _search(run: ActiveRun, start: StartingPoint, validator: Validator, *, real_
     finally:
         with reporter.dispensable("Mapping the model"):
             record_outline(run, seen.best, seen.diagnosis)
+    if options.finish_baseline and (own := seen.baseline) and own.outcome == "accepted" and own is not seen.best:
+        keep_the_baseline(run, own)
     outcome = conclude(seen, reporter)
     if outcome == "over_budget" and seen.seconds_left <= 0:
         message = f"The deadline of {format_seconds(deadline)} ended the search. --resume with a longer one goes on."

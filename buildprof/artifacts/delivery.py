@@ -30,6 +30,7 @@ from buildprof.util.files import copy_file, files_digest
 from .destination import Destination
 from .manifest import write_deployment
 
+BASELINE_ENGINE = "baseline.engine"
 _CALIBRATION_CACHE = "calibration.cache"
 
 
@@ -39,6 +40,13 @@ def deliver(run: Destination, winner: Attempt) -> None:
         run.folder.commit(staged, lambda: run.journal.emit(Delivered(delivery)))
     for finding in (*findings, *_binding_findings(run.job.model, winner)):
         run.journal.emit(Found(finding))
+
+
+def keep_the_baseline(run: Destination, baseline: Attempt) -> None:
+    """The user has waited for their own engine, so it is theirs even where another was delivered."""
+    with run.folder.writing(BASELINE_ENGINE) as partial:
+        copy_file(run.folder.trial_engine(baseline.results[0].number), partial, link=True)
+    run.journal.emit(Found(Finding("baseline_kept", f"The engine of your own build is {BASELINE_ENGINE}.", "note")))
 
 
 def _lay_out(run: Destination, root: Path, winner: Attempt) -> tuple[Delivery, list[Finding]]:
