@@ -22,6 +22,7 @@ from pathlib import Path
 import msgspec
 
 from buildprof.api.load import DeliveredRun
+from buildprof.artifacts.delivery import BASELINE_ENGINE
 from buildprof.bottleneck.layer_nodes import with_model_nodes
 from buildprof.executor.worker_pool import BuilderChoice, Workers
 from buildprof.graph.io.load import load_model
@@ -66,10 +67,14 @@ class Case:
     workspace: str | None = None
     limit: float = 3600  # for the plain build
     logs_plain: bool = False  # buildprof makes the plain build, with no search, so that its log gives a finding
+    budget: float | None = None  # given one, there is no plain build to wait for: diagnose --baseline makes it
 
     def plain(self):
         """The build's seconds, those from the start of its process, and whether it ended."""
         self.out.mkdir(parents=True, exist_ok=True)
+        if self.budget:
+            own = read_run(self.out / "diagnose" / "events.jsonl").explained
+            return own.result.seconds, own.start.at + own.result.seconds, own.result.built
         if not self.logs_plain:
             return self._polygraphy("plain", self.model, self._loaded[1][0])
         run = self.with_strategy(AS_GIVEN, "--budget", 1, "--deadline", self.limit, name="plain")
@@ -123,8 +128,9 @@ class Case:
         return run
 
     def rescue(self, *more):
-        """The run, and its recipe built anew."""
-        found = self.diagnose("--budget", self.plain()[0] / 3, *more)
+        return self.diagnose("--budget", self.budget or self.plain()[0] / 3, *more)
+
+    def with_its_recipe(self, found):
         return found, self.rebuild() if found.report["result"] else None
 
     def claim(self, run):
@@ -160,7 +166,7 @@ class Case:
                 captured = None if "without a CUDA graph" in graph.note else graph.latency_ms
                 return [eager.latency_ms, captured, (graph.gpu_memory_bytes or 0) / 2**20]
 
-            engine = [ChainPiece(str(self.out / "plain.engine"))]
+            engine = [ChainPiece(str(self.out / (f"diagnose/{BASELINE_ENGINE}" if self.budget else "plain.engine")))]
             engine = DeliveredRun.open(self.out / "plain", ()).chain if self.logs_plain else engine
             plain = figures(engine) if ended else [None] * 3
             row(self.name, "plain", f"{'' if ended else 'over '}{seconds:.0f}", "", f"{at:.0f}", *map(_cell, plain))
@@ -215,7 +221,7 @@ if __name__ == "__main__":
     parser.add_argument("--confirm", dest="logs_plain", action="store_true", help="test the top finding too")
     known, for_diagnose = parser.parse_known_args()
     case = Case(known.model.stem, **vars(known) | {"shapes": (known.shapes,) * 3})
-    runs = case.rescue(*for_diagnose)
+    runs = case.with_its_recipe(case.rescue(*for_diagnose))
     print_table(case.builder_python, [(case, runs)])
     if case.logs_plain:
         print_claims({case.name: case.claim(runs[0])})

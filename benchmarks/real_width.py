@@ -14,12 +14,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 from filelock import FileLock
 
 from .classic import Case, print_claims, print_table
 from .running import header, row
 
 LAYERS = {"llama1b_kv": 16, "vit_large": 24, "smollm_kv": 30, "dit": 20, "gpt2_medium": 24, "whisper_encoder": 24}
+CONFIRMED = ("llama1b_kv", "vit_large", "smollm_kv", "dit")
+BUDGETS_TO_A_DEADLINE = 5
 JOBS = ("--jobs", 3)
 SHARE_ONLY = '[[step]]\nname = "blocks shared"\naction = "share"\nmodel = "original"\n'
 
@@ -37,20 +40,27 @@ class Benchmark:
                 subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True)
         ranges = json.loads((folder / "shapes.json").read_text())
         shapes = [",".join(f"{k}:{'x'.join(map(str, v[at]))}" for k, v in ranges.items()) or None for at in range(3)]
-        return Case(
-            name, folder / "model.onnx", folder, self.arguments.builder_python, shapes, limit=self.arguments.limit
-        )
+        python, limit = self.arguments.builder_python, self.arguments.limit
+        budget = dict(self.arguments.budgets).get(name) if layers == LAYERS[name] else None
+        return Case(name, folder / "model.onnx", folder, python, shapes, limit=limit, budget=budget)
 
     def built_plainly(self, name, layers):
         case = self.case(name, layers)
-        with FileLock(case.out / "lock"):
-            case.plain()
+        if not case.budget:
+            with FileLock(case.out / "lock"):
+                case.plain()
         return case
 
     def rescued(self, name):
-        """With --baseline, so that the finding comes from a build that ended."""
-        case = self.built_plainly(name, LAYERS[name])
-        return case, case.rescue(*JOBS, "--baseline", *self.arguments.for_diagnose)
+        """Where a finding is to be confirmed, it comes from a build that ended. Otherwise there are no probes."""
+        case, more = self.built_plainly(name, LAYERS[name]), self.arguments.for_diagnose
+        if name in CONFIRMED or case.budget:
+            deadline = BUDGETS_TO_A_DEADLINE * (case.budget or case.plain()[0] / 3)
+            return case, case.rescue(*JOBS, "--baseline", "--deadline", deadline, *more)
+        default = Path(__file__).parents[1] / "strategies" / "default.toml"
+        steps = [it for it in msgspec.toml.decode(default.read_bytes())["step"] if it.get("action") != "locate"]
+        (strategy := case.out / "no-probes.toml").write_bytes(msgspec.toml.encode({"format": 2, "step": steps}))
+        return case, case.rescue(*JOBS, "--strategy", strategy, *more)
 
     def depths(self):
         """Side by side, so that both meet the same load."""
@@ -65,13 +75,18 @@ class Benchmark:
         run = case.diagnose(*JOBS, "--budget", 1, "--deadline", 1.5 * plain_at, name="impossible")
         return (run.first_time_of("delivered") or math.nan) - (plain_at - plain), plain
 
-    def retrained(self, rescue):
-        model, (case, (found, _)) = self.case("vit_large", LAYERS["vit_large"], seed=1).model, rescue.result()
+    def retrained(self, rebuilt):
+        model, (case, (found, _)) = self.case("vit_large", LAYERS["vit_large"], seed=1).model, rebuilt.result()
         return case.rebuild("--model", model, name="retrained").build_seconds, found.build_seconds
 
 
+def with_its_recipe(rescue):
+    case, found = rescue.result()
+    return case, case.with_its_recipe(found)
+
+
 def claim_of(rescue):
-    case, (found, _) = rescue.result()
+    case, found = rescue.result()
     return case.claim(found)
 
 
@@ -81,14 +96,14 @@ def main(arguments):
         for name in arguments.models:
             at_once.submit(benchmark.built_plainly, name, LAYERS[name])
         rescues = {name: in_turn.submit(benchmark.rescued, name) for name in arguments.models}
-        claims = {name: at_once.submit(claim_of, rescue) for name, rescue in rescues.items()}
-        if vit := rescues.get("vit_large"):
-            of_the_vit = {
-                "48 blocks, against 8": at_once.submit(benchmark.depths),
-                "retrained weights, against the first build": at_once.submit(benchmark.retrained, vit),
-                "an engine under a 1 s budget, less start-up, against plain": at_once.submit(benchmark.impossible),
-            }
-    print_table(arguments.builder_python, [it.result() for it in rescues.values()])
+        rebuilt = {name: at_once.submit(with_its_recipe, it) for name, it in rescues.items()}
+        claims = {name: at_once.submit(claim_of, it) for name, it in rescues.items() if name in CONFIRMED}
+        if vit := rebuilt.get("vit_large"):
+            of_the_vit["retrained weights, against the first build"] = at_once.submit(benchmark.retrained, vit)
+        if vit and not arguments.one_depth:
+            of_the_vit["48 blocks, against 8"] = at_once.submit(benchmark.depths)
+            of_the_vit["a 1 s budget, less start-up, against plain"] = at_once.submit(benchmark.impossible)
+    print_table(arguments.builder_python, [it.result() for it in rebuilt.values()])
     print()
     print_claims({name: it.result() for name, it in claims.items()})
     print()
@@ -104,5 +119,14 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--at-once", type=int, default=4, help="how many runs of diagnose")
     parser.add_argument("--limit", type=float, default=3600, help="seconds after which a plain build is killed")
+    parser.add_argument(
+        "--budgets",
+        nargs="+",
+        default=(),
+        type=lambda text: (text.partition("=")[0], float(text.partition("=")[2])),
+        metavar="NAME=SECONDS",
+        help="halves the time: these models' plain builds are those that diagnose --baseline makes beside its cures",
+    )
+    parser.add_argument("--one-depth", action="store_true", help="leave out the ViT-L of 8 and 48 blocks")
     known, known.for_diagnose = parser.parse_known_args()
     main(known)
