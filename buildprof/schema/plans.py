@@ -56,7 +56,11 @@ class ShareBlocks(Struct, frozen=True):
     blocks_in_a_piece: Annotated[int, Meta(ge=1)] = 1
     fp16_between: bool = False  # the tensors that go from block to block are FP16
     entry_casts: bool = False
-    fp16_tables: bool = False  # with `fp16_between`, so are those that an earlier piece makes for all blocks
+    fp16_tables: bool = False  # with `fp16_between`, so are masks and the like, and weight matrices that are inputs
+
+    @property
+    def narrows_weights(self) -> bool:
+        return self.weights == "inputs" and self.fp16_between and self.fp16_tables
 
 
 Transform = PinShapes | Simplify | AppliedRewrite | RollBlocks | RollLoops | KeepInFp32 | Partition | ShareBlocks

@@ -128,6 +128,8 @@ def _with_blocks_shared(variant: Variant, how: ShareBlocks) -> Materialized:
     reordered = variant.reordered(cuts.flow, cuts.table)
     reordered.scratch = dataclasses.replace(variant.scratch, fp16_converter=None)
     pieces = shared_pieces(reordered, cuts, how)
+    if how.narrows_weights:  # their rounding is far beyond onnxruntime's, so only a run of the engines can judge them
+        return Materialized(reordered, pieces, unchecked=True)
     whole = Subgraph(model, variant.profiles)
     return Materialized(
         reordered, pieces, lambda: reordered.verify(pieces, against=reordered.written(whole) if converted else None)

@@ -182,6 +182,8 @@ class _PieceMaker:
             values = [helper.make_tensor_value_info(names[it.name], _type(it), dims) for it, dims in sides]
             inputs, outputs = values[: len(inputs)], values[len(inputs) :]
         member = kind.member(form, names, join=shared)
+        narrows = shared and self.how.narrows_weights and not source.is_quantized
+        in_fp16 = member.reading_matrices_in_fp16() if narrows else ()
         graph = GraphProto(
             name=source.proto.graph.name, node=member.nodes, initializer=member.constants, input=inputs, output=outputs
         )
@@ -189,7 +191,7 @@ class _PieceMaker:
         profiles = tuple({names.get(name, name): profile[name] for name in form.inputs} for profile in form.profiles)
         if self.how.entry_casts and shared:
             model = with_entry_casts(Subgraph(model, profiles)).model
-        weights = OwnWeights(member.weights, source.source, self._data_file(model))
+        weights = OwnWeights(member.weights, source.source, self._data_file(model), in_fp16)
         tensors = {binding: self.aliases.get(name, name) for name, binding in names.items()}
         return Subgraph(replace(model, weights=weights.tensors, has_data_files=True), profiles), weights, tensors
 

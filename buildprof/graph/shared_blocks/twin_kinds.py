@@ -7,7 +7,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, helper
 
 from ..joined_products import SPLIT_SIZES_AS_AN_INPUT, join_products
 from ..model import copy_named
@@ -20,6 +20,17 @@ class Member:
     nodes: list[NodeProto]
     constants: list[TensorProto]  # the same in every member
     weights: dict[str, list[TensorProto]]  # its own; each is made of these, side by side
+
+    def reading_matrices_in_fp16(self) -> list[str]:
+        """Changes the nodes so that they widen these weights, which must then be stored in FP16."""
+        floats = (
+            name for name, (it, *_) in self.weights.items() if it.data_type == TensorProto.FLOAT and len(it.dims) > 1
+        )
+        wide = {name: f"{name}_wide" for name in floats}
+        for node in self.nodes:
+            node.input[:] = [wide.get(name, name) for name in node.input]
+        self.nodes[:0] = [helper.make_node("Cast", [name], [it], it, to=TensorProto.FLOAT) for name, it in wide.items()]
+        return list(wide)
 
 
 class Kind:

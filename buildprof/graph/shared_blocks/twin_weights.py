@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from buildprof.schema.trials import StoredWeight
 from buildprof.util.files import replacing
 
+from ..fp16.unsafe_nodes import LARGEST
 from ..io.weights import array_of, extent_of, is_external
 from ..model import copy_named, tensor_bytes
 
@@ -24,37 +27,46 @@ _PLACEHOLDER_VALUES = (3.0, 6.0)
 class OwnWeights:
     """External data stays where it is. The rest goes into one file, when it is first needed."""
 
-    def __init__(self, parts: Mapping[str, Sequence[TensorProto]], source: Path, file: Path) -> None:
+    def __init__(
+        self, parts: Mapping[str, Sequence[TensorProto]], source: Path, file: Path, in_fp16: Collection[str] = ()
+    ) -> None:
         """Each weight is its `parts`, side by side."""
         self._source, self._file, self._writing = source, file.absolute(), threading.Lock()
-        self._to_write: list[tuple[int, Sequence[TensorProto]]] = []
+        self._to_write: list[tuple[int, Sequence[TensorProto], bool]] = []
         self.tensors: dict[str, TensorProto] = {}
         end = 0
         for name, (first, *others) in parts.items():
-            if is_external(first) and not others:
+            if is_external(first) and not others and name not in in_fp16:
                 self.tensors[name] = copy_named(first, name)
                 continue
             dims = [*first.dims[:-1], sum(it.dims[-1] for it in parts[name])] if others else first.dims
-            tensor = self.tensors[name] = TensorProto(name=name, data_type=first.data_type, dims=dims)
+            data_type = TensorProto.FLOAT16 if name in in_fp16 else first.data_type
+            tensor = self.tensors[name] = TensorProto(name=name, data_type=data_type, dims=dims)
             tensor.data_location, start = TensorProto.EXTERNAL, end + -end % _ALIGNMENT
             for key, value in (("location", self._file), ("offset", start), ("length", tensor_bytes(tensor))):
                 tensor.external_data.add(key=key, value=str(value))
-            self._to_write.append((start, parts[name]))
+            self._to_write.append((start, parts[name], name in in_fp16))
             end = start + tensor_bytes(tensor)
 
     def written(self) -> tuple[StoredWeight, ...]:
         with self._writing:
             if self._to_write and not self._file.exists():
                 with replacing(self._file) as partial, partial.open("wb") as file:
-                    for offset, parts in self._to_write:
+                    for offset, parts, narrow in self._to_write:
                         file.seek(offset)
-                        file.write(self._bytes_of(parts))
+                        file.write(self._in_fp16(parts) if narrow else self._bytes_of(parts))
         return tuple(stored_weights(self.tensors.values(), self._source))
 
     def _bytes_of(self, parts: Sequence[TensorProto]) -> bytes | memoryview:
         if len(parts) == 1:
             return parts[0].raw_data or numpy_helper.from_array(array_of(parts[0], self._source)).raw_data
-        return np.concatenate([array_of(part, self._source) for part in parts], -1).view(np.uint8).data
+        return self._joined(parts).view(np.uint8).data
+
+    def _in_fp16(self, parts: Sequence[TensorProto]) -> bytes:
+        return bytes(np.clip(self._joined(parts), -LARGEST, LARGEST).astype("<f2").data)
+
+    def _joined(self, parts: Sequence[TensorProto]) -> NDArray[Any]:
+        return np.concatenate([array_of(part, self._source) for part in parts], -1)
 
 
 def stored_weights(tensors: Iterable[TensorProto], model_path: Path) -> Iterator[StoredWeight]:

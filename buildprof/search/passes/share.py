@@ -16,13 +16,11 @@ from ..attempts import Attempt, Proposal
 from ..evidence import Answer, Evidence, Need, Skip
 from ..strategy import Step
 from .blocks import repeated_blocks
+from .slow_chains import has_long_attention, kept_fp32, with_larger_pieces
 
 DOES = "compile each kind of block once, as a chain of engines"
 _PIECES_AROUND_A_RUN = 2
 _SHARE_OF_THE_BUDGET_THAT_LOOKS_DOUBTFUL = 0.75
-_COST_OF_A_SECOND_BLOCK = 0.4  # of the first's time, most of which is the builder's fixed cost
-_MOST_BLOCKS_IN_A_PIECE = 8
-_MOST_OF_THE_FP32_WEIGHTS = 0.8
 
 
 def propose(step: Step, seen: Evidence) -> Answer:
@@ -62,7 +60,7 @@ def sharing_for(options: Options, blocks_in_a_piece: int) -> ShareBlocks:
 
 def _proposal(step: Step, base: Transforms, how: ShareBlocks, seen: Evidence, *, goes_on: bool = True) -> Proposal:
     plan = seen.plan_for(step, (*base, how), narrows_numerics=how.fp16_between)
-    label = f"{step.name}, {how.blocks_in_a_piece} in a piece" if how.blocks_in_a_piece > 1 else ""
+    label = f"{step.name}, {how.blocks_in_a_piece} in a piece" if how.blocks_in_a_piece > 1 else step.name
     return Proposal(plan, label, compiler_bound=True, goes_on=goes_on)
 
 
@@ -88,39 +86,26 @@ def _follow_up(step: Step, last: Attempt, seen: Evidence) -> Answer:
 
 
 def _faster(step: Step, seen: Evidence) -> Answer:
-    """One more try at a chain that runs faster; and another without narrowed layers, if they spoilt it."""
-    best, last = seen.best, seen.attempts_of(step)[-1]
+    """Further tries at a chain that runs faster, for as long as each does."""
+    best, own = seen.best, seen.attempts_of(step)
     how = best.plan.transform(ShareBlocks) if best else None
     assert best and best.check and how
-    narrow = replace(step, one_precision=True)
-    # Timing one small block, the builder may find FP32 as fast as 16 bits, which it is not for all of them together.
-    kept_fp32 = (best.check.gpu_memory_bytes or 0) > _MOST_OF_THE_FP32_WEIGHTS * seen.original.model.weight_bytes
-    narrows = last is best and kept_fp32 and seen.plan_for(narrow, ()).settings != best.plan.settings
+
+    def like_the_best(other: ShareBlocks) -> Answer:
+        name = step.name + ", weights as inputs" * (other.weights == "inputs")
+        proposal = _proposal(replace(step, name=name), best.plan.transforms[:-1], other, seen, goes_on=False)
+        return [dataclasses.replace(proposal, plan=dataclasses.replace(best.plan, transforms=proposal.plan.transforms))]
+
+    of_this_way = [it for it in own if (sharing := it.plan.transform(ShareBlocks)) and sharing.weights == how.weights]
+    if how.weights == "refit" and of_this_way == own and has_long_attention(best):
+        return like_the_best(replace(how, weights="inputs"))
+    last, narrow = of_this_way[-1], replace(step, name=f"{step.name}, no mixed precision", one_precision=True)
     if last is not best and (last.outcome != "wrong" or last.plan.settings == best.plan.settings):
         return ()
-    larger = _larger_pieces(best, how, seen)
-    if not (larger or narrows):
-        return ()
-    base = best.plan.transforms[:-1]
-    if not narrows:
-        proposal = _proposal(step, base, larger or how, seen, goes_on=False)
-        return [dataclasses.replace(proposal, plan=dataclasses.replace(best.plan, transforms=proposal.plan.transforms))]
-    narrow = replace(narrow, name=f"{step.name}, no mixed precision")
-    return [_proposal(narrow, base, larger or how, seen, goes_on=False)]
-
-
-def _larger_pieces(last: Attempt, how: ShareBlocks, seen: Evidence) -> ShareBlocks | None:
-    """Fewer engines run faster. As many blocks in a piece as should still fit, and leave none over."""
-    block = next((build for build in last.builds if build.piece.tensors), None)
-    if block is None:
-        return None
-    twins = sum(piece.build_input is block.piece.build_input for piece in last.pieces)
-    spare = min(seen.options.budget - last.cold_seconds, seen.seconds_left / 2 - last.cold_seconds)
-    most = min(
-        _MOST_BLOCKS_IN_A_PIECE // how.blocks_in_a_piece, 1 + int(spare / (_COST_OF_A_SECOND_BLOCK * block.seconds))
-    )
-    factor = next((it for it in range(most, 1, -1) if twins % it == 0 and twins > it), None)
-    return replace(how, blocks_in_a_piece=how.blocks_in_a_piece * factor) if factor else None
+    larger = with_larger_pieces(best, how, seen)
+    if last is best and kept_fp32(best, seen) and seen.plan_for(narrow, ()).settings != best.plan.settings:
+        return [_proposal(narrow, best.plan.transforms[:-1], larger or how, seen, goes_on=False)]
+    return like_the_best(larger) if larger else ()
 
 
 def _is_doubtful(attempts: list[Attempt]) -> bool:
