@@ -23,6 +23,7 @@ from .running import header, row
 LAYERS = {"llama1b_kv": 16, "vit_large": 24, "smollm_kv": 30, "dit": 20, "gpt2_medium": 24, "whisper_encoder": 24}
 CONFIRMED = ("llama1b_kv", "vit_large", "smollm_kv", "dit")
 BUDGETS_TO_A_DEADLINE = 5
+RECIPES_AT_ONCE = 2  # beside a dozen other builds, one takes twice as long
 JOBS = ("--jobs", 3)
 SHARE_ONLY = '[[step]]\nname = "blocks shared"\naction = "share"\nmodel = "original"\n'
 
@@ -75,19 +76,9 @@ class Benchmark:
         run = case.diagnose(*JOBS, "--budget", 1, "--deadline", 1.5 * plain_at, name="impossible")
         return (run.first_time_of("delivered") or math.nan) - (plain_at - plain), plain
 
-    def retrained(self, rebuilt):
-        model, (case, (found, _)) = self.case("vit_large", LAYERS["vit_large"], seed=1).model, rebuilt.result()
+    def retrained(self, case, found):
+        model = self.case("vit_large", LAYERS["vit_large"], seed=1).model
         return case.rebuild("--model", model, name="retrained").build_seconds, found.build_seconds
-
-
-def with_its_recipe(rescue):
-    case, found = rescue.result()
-    return case, case.with_its_recipe(found)
-
-
-def claim_of(rescue):
-    case, found = rescue.result()
-    return case.claim(found)
 
 
 def main(arguments):
@@ -95,15 +86,16 @@ def main(arguments):
     with ThreadPoolExecutor(32) as at_once, ThreadPoolExecutor(arguments.at_once) as in_turn:
         for name in arguments.models:
             at_once.submit(benchmark.built_plainly, name, LAYERS[name])
-        rescues = {name: in_turn.submit(benchmark.rescued, name) for name in arguments.models}
-        rebuilt = {name: at_once.submit(with_its_recipe, it) for name, it in rescues.items()}
-        claims = {name: at_once.submit(claim_of, it) for name, it in rescues.items() if name in CONFIRMED}
-        if vit := rebuilt.get("vit_large"):
-            of_the_vit["retrained weights, against the first build"] = at_once.submit(benchmark.retrained, vit)
-        if vit and not arguments.one_depth:
+        if "vit_large" in arguments.models and not arguments.one_depth:
             of_the_vit["48 blocks, against 8"] = at_once.submit(benchmark.depths)
             of_the_vit["a 1 s budget, less start-up, against plain"] = at_once.submit(benchmark.impossible)
-    print_table(arguments.builder_python, [it.result() for it in rebuilt.values()])
+        rescued = dict(zip(arguments.models, in_turn.map(benchmark.rescued, arguments.models), strict=True))
+    with ThreadPoolExecutor(RECIPES_AT_ONCE) as pool:
+        rebuilt = [(case, pool.submit(case.with_its_recipe, found)) for case, found in rescued.values()]
+        claims = {name: pool.submit(case.claim, found) for name, (case, found) in rescued.items() if name in CONFIRMED}
+        if vit := rescued.get("vit_large"):
+            of_the_vit["retrained weights, against the first build"] = pool.submit(benchmark.retrained, *vit)
+    print_table(arguments.builder_python, [(case, runs.result()) for case, runs in rebuilt])
     print()
     print_claims({name: it.result() for name, it in claims.items()})
     print()
