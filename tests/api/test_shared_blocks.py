@@ -12,6 +12,7 @@ import pytest
 import buildprof
 from buildprof import Settings
 from buildprof.examples.patterns import LENGTH, WIDTH, transformer
+from buildprof.graph.shared_blocks import pieces
 from buildprof.schema.plans import ShareBlocks
 from buildprof.search.passes import share
 from tests.support import SPLIT_ONLY, cli, codes, model_of, noise, run_chain, run_delivered
@@ -195,6 +196,7 @@ def test_the_manuals_code_runs_a_chain_of_twins(by_refit, after_a_missed_weight,
 
 def test_matrices_in_16_bits_are_delivered_and_bound_as_such(stand_in, tmp_path, monkeypatch):
     monkeypatch.setattr(share, "sharing_for", lambda *_: ShareBlocks("inputs", fp16_between=True, fp16_tables=True))
+    monkeypatch.setattr(pieces, "_carried", lambda *_: set())  # the stand-in cannot set a binding's type
     result = diagnose(tmp_path, tolerance=0.01, first=True)
     types = {it["dtype"] for piece in manifest_of(result)["pieces"] for it in piece["weights"] if len(it["shape"]) > 1}
     assert (result.report["result"]["check"]["status"], types) == ("matches", {"float16"})
