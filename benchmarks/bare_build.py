@@ -1,9 +1,12 @@
 """A build script as users write them: it prints TensorRT's messages with no time, and never flushes.
 
 python bare_build.py MODEL.onnx TIMES.json     TIMES.json gets the build's seconds, and the true time of each message
+
+With a third argument, it builds once for each line of its input, and writes TIMES.json anew each time.
 """
 
 import json
+import os
 import sys
 import time
 
@@ -22,9 +25,8 @@ class Logger(trt.ILogger):
         printing.append(time.perf_counter() - entries[-1][0])
 
 
-def build(path):
-    logger, rtx = Logger(), trt.__name__ == "tensorrt_rtx"
-    builder = trt.Builder(logger)
+def build(builder, logger, path):
+    rtx = trt.__name__ == "tensorrt_rtx"
     explicit_batch = int(not rtx and trt.__version__.startswith("8."))
     network, config = builder.create_network(explicit_batch), builder.create_builder_config()
     parser = trt.OnnxParser(network, logger)
@@ -43,7 +45,12 @@ def build(path):
 
 
 if __name__ == "__main__":
-    seconds = build(sys.argv[1])
-    times = {"seconds": seconds, "cpu_seconds": time.process_time(), "printing": sum(printing), "entries": entries}
-    with open(sys.argv[2], "w") as file:
-        json.dump({"tensorrt": f"{trt.__name__} {trt.__version__}", **times}, file)
+    builder = trt.Builder(logger := Logger())
+    for _ in sys.stdin if len(sys.argv) > 3 else [""]:
+        seconds = build(builder, logger, sys.argv[1])
+        times = {"tensorrt": f"{trt.__name__} {trt.__version__}", "seconds": seconds, "printing": sum(printing)}
+        with open(f"{sys.argv[2]}.partial", "w") as file:
+            json.dump({**times, "entries": entries}, file)
+        os.replace(file.name, sys.argv[2])
+        entries.clear()
+        printing.clear()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import re
 import subprocess
 import threading
@@ -20,7 +19,7 @@ from buildprof.schema.logs import LogAccount
 from buildprof.schema.run_folder import RunFolder, default_folder
 from buildprof.util.errors import InputError
 from buildprof.util.output_relay import RelayedProgram, find_program, streams_are_one
-from buildprof.util.process_usage import UsageMeter, has_an_idle_core
+from buildprof.util.process_usage import UsageMeter
 from buildprof.util.secrets import mask_secrets
 
 from .log_follow import LogInput
@@ -123,7 +122,7 @@ class Watch:
                 stamped.close()
                 ended.set()
             reading.join()
-            from .log import write_watched
+            from .log import write_watched  # which takes seconds of CPU, so not during the build
 
             account, problem = write_watched(self.folder, log)
             return Watched(status, account, stamped.error or problem)
@@ -136,13 +135,9 @@ class Watch:
             stamped.add(stream, data)
             footer.relay(stream, data)
 
-        # What the report needs takes seconds to import, which is done meanwhile unless that would slow the build.
-        importing = threading.Thread(target=_import_reports)
         program = RelayedProgram(self.command, relay)
         try:
             while program.process.poll() is None:
-                if not importing.ident and log.reader.current.recognised and has_an_idle_core():
-                    importing.start()
                 usage = meter.measure(program.processes())
                 quiet = time.monotonic() - stamped.last_line
                 footer.show(status_of(log.reader.current, quiet, usage if is_here else None))
@@ -159,10 +154,3 @@ class Watch:
             return int(signalled.code or 130)
         finally:
             footer.close()
-            if importing.ident:
-                importing.join()
-
-
-def _import_reports() -> None:
-    for name in ("buildprof.api.log", "buildprof.report.html"):
-        importlib.import_module(name)

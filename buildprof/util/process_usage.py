@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 
 _COPIERS = ("tee", "ts", "cat")
-_IDLE_PERCENT = 75
 
 
 class UsageMeter:
@@ -32,10 +31,6 @@ class UsageMeter:
         if not (before and cpu_seconds and interval):
             return None
         return sum(seconds - before.get(it, 0.0) for it, seconds in cpu_seconds.items()) / interval, resident
-
-
-def has_an_idle_core() -> bool:
-    return (100 - psutil.cpu_percent(0.2)) * (psutil.cpu_count() or 1) >= _IDLE_PERCENT
 
 
 def is_alive(process: psutil.Process) -> bool:
