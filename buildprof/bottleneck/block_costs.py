@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -102,7 +103,9 @@ class _BlockProbes:
         self.costs = BlockCosts(self._names(self._first(len(blocks))), len(blocks), len(blocks[0]))
         self._longest = 0.0  # of the builds that ended, on the clock
         self._results: dict[int, list[TrialResult]] = {}  # by the number of blocks
-        self._only_computes = not probe_runner.options.traits.times_tactics
+        self._only_computes, jobs = not probe_runner.options.traits.times_tactics, probe_runner.options.jobs
+        # Two builds on one core's threads take a quarter longer each, which is as much as a part may save.
+        self._turns = threading.Semaphore(max(1, jobs // 2) if self._only_computes else jobs)
 
     def _names(self, positions: Sequence[int]) -> tuple[str, ...]:
         return self._variant.model.user_names(self._variant.flow.data_nodes[at].name for at in positions)
@@ -225,9 +228,10 @@ class _BlockProbes:
         options = probe_runner.options
         limit = min(limit, max(options.budget, _LEAST_LIMIT_SECONDS, 1.5 * options.traits.seconds_for_a_block))
         try:
-            results = [probe_runner.run(f"probe: {label}", piece, limit)]
-            if results[0].built and again(results[0]):
-                results.append(probe_runner.run(f"probe: {label}", piece, limit, repeat=True))
+            with self._turns:
+                results = [probe_runner.run(f"probe: {label}", piece, limit)]
+                if results[0].built and again(results[0]):
+                    results.append(probe_runner.run(f"probe: {label}", piece, limit, repeat=True))
         finally:
             self._variant.discard(piece)
         self._longest = max([self._longest, *(it.seconds for it in results if it.built)])
