@@ -20,7 +20,8 @@ from .slow_models import newton, shuffle_add, unbind_stack, wide_concat
 
 # Each construct is sized to cost about three times a plain block. Then the depths of its models.
 CONSTRUCTS = {
-    "plain": (None, 0, (20, 24, 24, 24, 24, 24, 28, 32, 36, 40, 48, 56)),
+    "plain": (None, 0, (16, 20, 24, 24, 24, 24, 24, 28, 32, 40, 48, 56)),
+    "dynamic": (None, 0, (12, 16, 20, 24, 28)),
     "gather_add": (gather_add, 13, (12, 16)),
     "resize": (resize_chain, 1, (8, 12)),
     "newton": (newton, 15, (8, 14)),
@@ -30,26 +31,28 @@ CONSTRUCTS = {
 }
 
 
-def model_with(construct, size, layers):
+def model_with(construct, size, layers, shape=(1, LENGTH, WIDTH)):
     """Its nodes have no telling names."""
     g, x, planted = GraphBuilder(anonymous=True), "x", set()
     for _ in range(layers):
         x, first = transformer(g, x, 1), len(g.nodes)
         x = construct(g, x, size) if construct else x
         planted.update(node.name for node in g.nodes[first:])
-    return g.model(x, (1, LENGTH, WIDTH)), planted
+    return g.model(x, shape), planted
 
 
 def judged(kind, layers, folder, times):
     construct, size, _ = CONSTRUCTS[kind]
-    proto, planted = model_with(construct, size, layers)
+    shape = ("batch", "length", WIDTH) if kind == "dynamic" else (1, LENGTH, WIDTH)
+    proto, planted = model_with(construct, size, layers, shape)
     onnx.save(proto, path := folder / "model.onnx")
     times[kind, layers] = truth = times.get((kind, layers)) or time_plain_build(path, 120)[0]
     found = diagnose(path, folder / "run", "--budget", truth / 4, "--jobs", 2).report["bottleneck"]
     top = found["costs"][0] if found["costs"] else {"what": "nothing", "nodes": []}
     is_first = len(planted.intersection(top["nodes"])) > len(top["nodes"]) / 2
     holds = found["low"] <= truth <= found["high"] if found["low"] is not None else None
-    bounds = [it["seconds"] for it in found["costs"] if it["basis"] == "lower_bound"]
+    figures = (*found["costs"], *found["regions"])
+    bounds = [it["seconds"] if it["basis"] == "lower_bound" else it["low"] or 0 for it in figures]
     stated = f"{found['low']} to {found['high']}" if found["low"] is not None else f"over {max(bounds, default=0)}"
     row(
         kind,

@@ -15,8 +15,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from buildprof.graph.partition.subgraphs import Subgraph, with_entry_casts
+from buildprof.graph.partition.subgraphs import Subgraph, with_bridges, with_entry_casts
 from buildprof.graph.scratch import TransformError
+from buildprof.graph.shapes.tensor_table import Tensor
 from buildprof.graph.shared_blocks.block_cuts import cut_at_blocks
 from buildprof.graph.structure.block_parts import BlockPart, parts_of_a_block
 from buildprof.graph.variant import Variant
@@ -185,10 +186,22 @@ class _BlockProbes:
         return self._variant.subgraph(self._first(self.costs.most))
 
     def _without(self, part: BlockPart) -> Saving | None:
-        rest = self._variant.subgraph(self._first(self.costs.most, part.places))
+        kept = self._first(self.costs.most, part.places)
+        gone = sorted(set(self._first(self.costs.most)).difference(kept))
+        rest = with_bridges(self._variant.subgraph(kept), self._bridges_over(gone))
         saved = self._saved(f"without {part.what}", rest, self._once)
         nodes = self._names([block[place] for block in self._blocks for place in sorted(part.places)])
         return None if saved is None else Saving(part.what, saved, nodes)
+
+    def _bridges_over(self, gone: Sequence[int]) -> dict[str, str]:
+        """For what these nodes write, the last tensor of its shape to enter them. A graph in shreds builds slowly."""
+        flow, tensors, inside = self._variant.flow, self._variant.table.tensors, set(gone)
+        entering, bridges = dict[Tensor, str](), {}
+        for at in gone:
+            outer = (name for name in flow.reads[at] if name in flow.position and flow.position[name] not in inside)
+            entering.update((tensors[name], name) for name in outer if name in tensors)
+            bridges |= {it: entering[tensors[it]] for it in flow.data_nodes[at].output if tensors.get(it) in entering}
+        return bridges
 
     def _saved(
         self, how: str, part: Subgraph, timed: Callable[[TrialResult], float], probe_runner: ProbeRunner | None = None

@@ -85,7 +85,7 @@ def explain_blocks(found: BlockCosts, plain: TrialResult, before: Bottleneck) ->
         costs=tuple(sorted(costs, key=lambda it: -it.seconds)),
     )
     if before.verdict == "region":
-        return explained
+        return replace(explained, explanation=" ".join([before.explanation, *words[: 2 if part else 0]]))
     return replace(
         explained,
         verdict="none" if before.verdict == "none" else "spread",

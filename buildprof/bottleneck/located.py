@@ -24,6 +24,7 @@ class Culprit:
     unrolled_steps: int = 0
     inside: str | None = None  # the model's If or Loop that holds it
     context_nodes: tuple[int, ...] = ()  # nodes without which it may not be slow
+    copies: int = 1  # that `seconds` counts; the builder may compile one for them all
 
     @property
     def nodes(self) -> tuple[str, ...]:

@@ -112,6 +112,7 @@ class Locator:
             cost.unit,
             steps,
             context_nodes=cost.context_nodes,
+            copies=len(cost.subgraphs),
         )
 
     def _narrow(self, cost: ProbedCost, culprit: Culprit) -> None:
@@ -188,7 +189,7 @@ class Locator:
         # Here the block's other parts are the standard.
         self._prober.rate = max(self._prober.calibration.rate, statistics.median(map(self._rate, costs[1:])))
         if costs[0].seconds > sum(it.seconds for it in costs[1:]) and self._prober.is_slow(costs[0].positions):
-            culprit = Culprit(self._prober.variant, list(cost.positions), seconds, "estimated")
+            culprit = Culprit(self._prober.variant, list(cost.positions), seconds, "estimated", copies=cost.count)
             self._found.healthy.remove(cost)
             self._found.culprits.append(culprit)
             self._blame_in_every_block(cost, costs[0].positions, culprit)

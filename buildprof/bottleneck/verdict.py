@@ -150,7 +150,7 @@ def _suspect(culprit: Culprit, least: float, on_an_idle_host: float) -> Suspect:
     if basis == "estimated" and growth and growth.power > thresholds.NEARLY_LINEAR:
         seconds, basis = max(least, *(on_an_idle_host * point.seconds for point in growth.points)), "lower_bound"
     elif basis == "estimated":
-        low = round(thresholds.LOWEST_IN_THE_MODEL * on_an_idle_host * seconds, 2)
+        low = round(thresholds.LOWEST_IN_THE_MODEL * on_an_idle_host * seconds / culprit.copies, 2)
         high = round(thresholds.HIGHEST_IN_THE_MODEL * seconds, 2)
     nodes, curve = culprit.nodes, _curve(growth, culprit.unit)
     steepness = str(growth or "") if growth and growth.power > thresholds.NEARLY_LINEAR else ""

@@ -3,13 +3,14 @@
 import math
 import random
 
+import onnx
 import pytest
 from msgspec.structs import replace
 
 from benchmarks.block_costs import model_with
 from buildprof import Settings
 from buildprof.examples.catalogue import plain_transformer
-from buildprof.examples.patterns import gather_add
+from buildprof.examples.patterns import gather_add, resize_chain
 from buildprof.search.strategy import load_strategy
 from tests.search.simulator import CLASSIC_10, RTX, Search, Simulator
 
@@ -92,3 +93,28 @@ def test_a_probe_that_is_compiled_fewer_times_is_not_taken_for_a_cheaper_one(var
     assert any(only_once in label for label in executor.labels("probe"))
     assert [cost.what for cost in found.costs] == ["24 repeated blocks"]
     assert found.low < executor.build_of("as given").total < found.high
+
+
+def test_a_probe_without_a_part_is_still_one_graph(variant_of):
+    ends = {}
+
+    def cost(trial, nodes):
+        graph = onnx.load(trial.build_input.path).graph
+        onnx.checker.check_model(trial.build_input.path)
+        ends[trial.label] = len(graph.input), len(graph.output), size(nodes)
+        return 0.2 + 0.004 * size(nodes)
+
+    explained(variant_of(plain_transformer(8)), cost)
+    whole, less = ends["probe: 8 blocks"], ends["probe: 8 blocks without the MLP"]
+    assert less[0] == whole[0] == 1 and less[1] <= 2 and less[2] < whole[2]
+
+
+def test_no_figure_counts_each_copy_of_a_construct_that_is_compiled_once(variant_of):
+    proto, planted = model_with(resize_chain, 1, 12)
+
+    def cost(trial, nodes):
+        return 0.1 + 0.002 * size(nodes) + 3 * any(it.op_type == "Resize" for it in nodes)
+
+    found = explained(variant_of(proto), cost, steps=[STEPS[0], STEPS[-1]], budget=2)
+    (region,) = found.regions
+    assert planted.intersection(region.nodes) and (region.low or region.seconds) <= 3.1

@@ -13,6 +13,7 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from buildprof.schema.shapes import Dims, Profile, ShapeRange
 
 from ..dataflow import Dataflow
+from ..index import GraphIndex
 from ..model import Dim, Model, copy_of, dims_of, model_like
 from ..shapes.tensor_table import Tensor, TensorTable
 from ..structure.fingerprints import is_wide_concat
@@ -66,6 +67,28 @@ def with_entry_casts(subgraph: Subgraph) -> Subgraph:
     graph.ClearField("node")
     graph.node.extend(nodes)
     return Subgraph(subgraph.model.with_proto(proto), subgraph.profiles)
+
+
+def with_bridges(subgraph: Subgraph, sources: Mapping[str, str]) -> Subgraph:
+    """Each input in `sources` is fed by that tensor instead, which need then be no output."""
+    proto = copy_of(subgraph.model.proto)
+    graph = proto.graph
+    known = subgraph.model.index.writers.keys() | {it.name for it in graph.input}
+    bridged = {it.name: sources[it.name] for it in graph.input if sources.get(it.name) in known}
+    nodes = [
+        *graph.node,
+        *(helper.make_node("Identity", [old], [new], f"{new}_bridge") for new, old in bridged.items()),
+    ]
+    kept = {
+        "node": GraphIndex(nodes).running_order(),
+        "input": [it for it in graph.input if it.name not in bridged],
+        "output": [it for it in graph.output if it.name not in bridged.values()],
+    }
+    for field, values in kept.items():
+        graph.ClearField(field)
+        getattr(graph, field).extend(values)
+    profiles = tuple({name: it for name, it in profile.items() if name not in bridged} for profile in subgraph.profiles)
+    return Subgraph(subgraph.model.with_proto(proto), profiles)
 
 
 def with_tensors_renamed(model: Model, names: Mapping[str, str]) -> Model:
