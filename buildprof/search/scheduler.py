@@ -235,11 +235,11 @@ class Scheduler:
             (others or missed)[-1].stop("too_slow", "It was stopped, because another build needed its memory.")
 
     def _priority(self, attempt: Attempt, *, started: bool) -> tuple[float, ...]:
-        """First the baseline while it may fit or must not lose more time, then what may fit, then what has missed.
+        """First the baseline while it may fit, and what must not lose more time; then what may fit; then the rest.
 
         Of those that have an estimate, the quickest comes first: an engine in hand is worth more than a better one.
         """
-        if attempt is self.seen.baseline and (not attempt.missed or self._has_no_time_to_spare(attempt)):
+        if self._has_no_time_to_spare(attempt) if attempt.missed else attempt is self.seen.baseline:
             return (0,)
         if attempt.proposal.goes_on and attempt.is_overdue and not self._is_about_to_end(attempt):
             return (3, attempt.rank)

@@ -40,7 +40,8 @@ def _allot(claims: Sequence[Claim], options: Options, kept: Claim | None) -> All
         held_back = kept is not None and kept is not claim and kept not in running
         # Beside builds that only compile, the kept one may time its tactics: waiting for them might never end.
         rivals = [it for it in running if claim is not kept or it.gpu_use == "tactics"]
-        if len(running) + held_back >= options.jobs or not _gpus_suffice([*rivals, claim], options.gpus):
+        lacks_a_gpu = claim.gpu_use != "nothing" and not _gpus_suffice([*rivals, claim], options.gpus)
+        if len(running) + held_back >= options.jobs or lacks_a_gpu:
             continue
         if claim.started or not memory or memory + claim.memory <= options.free_memory:
             running.append(claim)

@@ -157,3 +157,20 @@ def test_long_attention_is_also_tried_without_a_refit_and_the_faster_stays(
     assert found.best.plan.transform(ShareBlocks).weights == weights
     assert any("as inputs" in label for label in executor.labels("piece")) == (scores < 1)
     assert any("in a piece" in label for label in executor.labels("piece"))
+
+
+def mostly_tactics(trial, nodes):
+    """AsymFormer's whole build: 83 s of ForeignNodes in 390."""
+    narrowed = trial.settings.optimization_level == 1 and trial.settings.layer_precisions
+    tactics, scale = (
+        0.2 if narrowed else 0.6 if trial.settings.optimization_level == 0 else 1,
+        1 - 0.5 * (trial.role == "piece"),
+    )
+    return {"compiler": 83 * scale, "convolution": 150 * tactics * scale, "reformat": 157 * tactics * scale}
+
+
+@pytest.mark.parametrize(("budget", "outcome"), [(90, "built"), (60, "over_budget")])
+def test_pieces_share_the_gpu_where_their_settings_leave_mostly_compiling(variant_of, budget, outcome):
+    options = {"budget": budget, "deadline": 200, "settings": Settings(fp16=True), "first": True}
+    found = Search(Simulator(mostly_tactics, jobs=8, forecasts=True), variant_of(model_of(mlp, 2)), **options)
+    assert (found.outcome, found.best.label) == (outcome, "3 pieces at level 1, no mixed precision")

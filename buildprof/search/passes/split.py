@@ -108,11 +108,13 @@ class _Rounds:
             return cuts
         entry_casts = self._compiler_bound and self.seen.options.traits.needs_entry_casts
         plan = self.seen.plan_for(self.step, (*self.base, Partition(tuple(sorted(cuts)), entry_casts)))
+        if not self.step.pieces:
+            return [Proposal(plan, compiler_bound=self._compiler_bound, limit_of=self._limit)]
         baseline = self.seen.baseline
-        forecast = baseline.worst.timeline.forecast if baseline and baseline.worst and self.step.pieces else None
+        forecast = baseline.worst.timeline.forecast if baseline and baseline.worst else None
         # Pieces that build at once also divide the work that the step's settings do not reach.
         expected = forecast.seconds * (1 - self.step.saves) if forecast else None
-        return [Proposal(plan, expected_seconds=expected, compiler_bound=self._compiler_bound, limit_of=self._limit)]
+        return [Proposal(plan, expected_seconds=expected, compiler_bound=self._compiler_bound, goes_on=True)]
 
     def _first(self) -> set[int]:
         seen, size = self.seen, len(self.variant.flow)
@@ -223,9 +225,7 @@ class _Rounds:
         """A piece's share of what the built pieces leave of the budget. None if its like has proved too slow."""
         options, jobs = self.seen.options, attempt.jobs
         limit, can_divide = options.budget, self._can_divide(piece.span)
-        if can_divide and not (
-            self.step.pieces or self._has_a_large_fixed_cost or len(attempt.pieces) >= options.max_pieces
-        ):
+        if can_divide and not (self._has_a_large_fixed_cost or len(attempt.pieces) >= options.max_pieces):
             spent = sum(build.seconds for build in attempt.builds if build.built)
             unbuilt = sum(build.piece.build_input.nodes for build in attempt.builds if not build.built)
             share = _SLACK * (jobs * limit - spent) * piece.build_input.nodes / max(unbuilt, 1)
