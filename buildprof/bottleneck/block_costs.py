@@ -1,6 +1,6 @@
 """What a repeated block costs to build, and which part of it: a few blocks are built with and without each part.
 
-The first block is always whole. So what a builder pays once, for any ForeignNode or for tuning a shape, cancels out.
+Where a builder times tactics, the first block stays whole, so that what it pays once for tuning a shape cancels out.
 Times are for one compilation: classic TensorRT makes one to three of a ForeignNode, by how many inputs it has.
 """
 
@@ -33,7 +33,7 @@ _LEAST_SIGNAL_SECONDS = 1.5
 _LEAST_LIMIT_SECONDS = 24.0
 _SAVING_WORTH_A_SECOND_LOOK = 0.25  # of the blocks' time, where a build takes long
 _FIRST_COUNTS = (1, 2, 4)
-_FEWEST_IF_QUICK = 8  # the first block keeps its costly part, which hides that part's share among fewer
+_FEWEST_IF_QUICK = 8  # among fewer, what any build costs would hide a part's share
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class BlockCosts:
     seconds: dict[int, float] = dataclasses.field(default_factory=dict)  # by the number of blocks that were built
     noise: float = 0.0  # of the largest probe's seconds
     compilations: int = 1  # the most that the builder made of any probe
+    keeps_the_first: bool = True  # whole, when a part is taken out of the others
     rest: float | None = None  # what all else in the model adds
     parts: list[Saving] | None = None
     settings: list[Saving] = dataclasses.field(default_factory=list)
@@ -65,6 +66,11 @@ class BlockCosts:
     def added(self) -> float:
         """By the largest probe's blocks after its first."""
         return self.seconds[self.most] - self.seconds[1]
+
+    @property
+    def at_stake(self) -> float:
+        """The seconds of the largest probe's blocks from which parts are taken."""
+        return self.added if self.keeps_the_first else self.seconds[self.most]
 
     @property
     def is_clear(self) -> bool:
@@ -101,19 +107,19 @@ class _BlockProbes:
         self._variant, self._probe_runner = variant.reordered(cuts.flow, cuts.table), probe_runner
         runs = (list(same) for _, same in itertools.groupby(sorted(cuts.blocks, key=lambda it: it.start), len))
         self._blocks = blocks = max(runs, key=lambda run: len(run) * len(run[0]))
-        self.costs = BlockCosts(self._names(self._first(len(blocks))), len(blocks), len(blocks[0]))
         self._longest = 0.0  # of the builds that ended, on the clock
         self._results: dict[int, list[TrialResult]] = {}  # by the number of blocks
         self._only_computes, jobs = not probe_runner.options.traits.times_tactics, probe_runner.options.jobs
         # Two builds on one core's threads take a quarter longer each, which is as much as a part may save.
         self._turns = threading.Semaphore(max(1, jobs // 2) if self._only_computes else jobs)
+        nodes = self._names(self._first(len(blocks)))
+        self.costs = BlockCosts(nodes, len(blocks), len(blocks[0]), keeps_the_first=not self._only_computes)
 
     def _names(self, positions: Sequence[int]) -> tuple[str, ...]:
         return self._variant.model.user_names(self._variant.flow.data_nodes[at].name for at in positions)
 
-    def _first(self, count: int, without: frozenset[int] = frozenset()) -> list[int]:
-        first, *others = self._blocks[:count]
-        return [*first, *(at for block in others for place, at in enumerate(block) if place not in without)]
+    def _first(self, count: int) -> list[int]:
+        return [at for block in self._blocks[:count] for at in block]
 
     def grow(self) -> None:
         """Until the later blocks stand clear of what is paid once."""
@@ -186,8 +192,11 @@ class _BlockProbes:
         return self._variant.subgraph(self._first(self.costs.most))
 
     def _without(self, part: BlockPart) -> Saving | None:
-        kept = self._first(self.costs.most, part.places)
-        gone = sorted(set(self._first(self.costs.most)).difference(kept))
+        costs = self.costs
+        gone = [
+            block[place] for block in self._blocks[costs.keeps_the_first : costs.most] for place in sorted(part.places)
+        ]
+        kept = set(self._first(costs.most)).difference(gone)
         rest = with_bridges(self._variant.subgraph(kept), self._bridges_over(gone))
         saved = self._saved(f"without {part.what}", rest, self._once)
         nodes = self._names([block[place] for block in self._blocks for place in sorted(part.places)])
@@ -196,7 +205,7 @@ class _BlockProbes:
     def _bridges_over(self, gone: Sequence[int]) -> dict[str, str]:
         """For what these nodes write, the last tensor of its shape to enter them. A graph in shreds builds slowly."""
         flow, tensors, inside = self._variant.flow, self._variant.table.tensors, set(gone)
-        entering, bridges = dict[Tensor, str](), {}
+        entering, bridges = dict[Tensor, str](), dict[str, str]()
         for at in gone:
             outer = (name for name in flow.reads[at] if name in flow.position and flow.position[name] not in inside)
             entering.update((tensors[name], name) for name in outer if name in tensors)

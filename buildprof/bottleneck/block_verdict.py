@@ -55,9 +55,9 @@ def explain_blocks(found: BlockCosts, plain: TrialResult, before: Bottleneck) ->
 
     place = f" in {module}" if (module := common_module(found.nodes)) else ""
     words = [f"The time goes into its {count} repeated blocks{place}: {format_range(low / count, high / count)} each."]
-    costs, noise = [cost(f"{count} repeated blocks", found.nodes, 1)], found.noise / found.added
+    costs, noise = [cost(f"{count} repeated blocks", found.nodes, 1)], found.noise / found.at_stake
     if part := dearest_part(found):
-        share = min(1.0, part.seconds / found.added)
+        share = min(1.0, part.seconds / found.at_stake)
         others = tuple(itertools.filterfalse(frozenset(part.nodes).__contains__, found.nodes))
         costs = [cost(part.what, part.nodes, share, noise), cost("the rest of the blocks", others, 1 - share, noise)]
         words.append(f"In a block, {part.what} {_percent(share, noise)} of that.")
@@ -103,8 +103,8 @@ def dearest_part(found: BlockCosts) -> Saving | None:
     if not found.parts:
         return None
     first, second = found.parts[0], max((it.seconds for it in found.parts[1:]), default=0.0)
-    is_clear = first.seconds - found.noise >= max(second + found.noise, thresholds.LEAST_SHARE_OF_A_BLOCK * found.added)
-    return first if is_clear else None
+    least = max(second + found.noise, thresholds.LEAST_SHARE_OF_A_BLOCK * found.at_stake)
+    return first if first.seconds - found.noise >= least else None
 
 
 def _percent(share: float, noise: float) -> str:

@@ -104,7 +104,7 @@ def test_a_probe_without_a_part_is_still_one_graph(variant_of):
         ends[trial.label] = len(graph.input), len(graph.output), size(nodes)
         return 0.2 + 0.004 * size(nodes)
 
-    explained(variant_of(plain_transformer(8)), cost)
+    explained(variant_of(plain_transformer(24)), cost)
     whole, less = ends["probe: 8 blocks"], ends["probe: 8 blocks without the MLP"]
     assert less[0] == whole[0] == 1 and less[1] <= 2 and less[2] < whole[2]
 

@@ -75,12 +75,9 @@ def with_bridges(subgraph: Subgraph, sources: Mapping[str, str]) -> Subgraph:
     graph = proto.graph
     known = subgraph.model.index.writers.keys() | {it.name for it in graph.input}
     bridged = {it.name: sources[it.name] for it in graph.input if sources.get(it.name) in known}
-    nodes = [
-        *graph.node,
-        *(helper.make_node("Identity", [old], [new], f"{new}_bridge") for new, old in bridged.items()),
-    ]
+    bridges = [helper.make_node("Identity", [old], [new], f"{new}_bridge") for new, old in bridged.items()]
     kept = {
-        "node": GraphIndex(nodes).running_order(),
+        "node": GraphIndex([*graph.node, *bridges]).running_order(),
         "input": [it for it in graph.input if it.name not in bridged],
         "output": [it for it in graph.output if it.name not in bridged.values()],
     }
