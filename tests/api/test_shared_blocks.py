@@ -11,6 +11,7 @@ import pytest
 
 import buildprof
 from buildprof import Settings
+from buildprof.examples.catalogue import plain_transformer
 from buildprof.examples.patterns import LENGTH, WIDTH, transformer
 from buildprof.graph.shared_blocks import pieces
 from buildprof.schema.plans import ShareBlocks
@@ -200,3 +201,16 @@ def test_matrices_in_16_bits_are_delivered_and_bound_as_such(stand_in, tmp_path,
     result = diagnose(tmp_path, tolerance=0.01, first=True)
     types = {it["dtype"] for piece in manifest_of(result)["pieces"] for it in piece["weights"] if len(it["shape"]) > 1}
     assert (result.report["result"]["check"]["status"], types) == ("matches", {"float16"})
+
+
+def test_a_baseline_has_no_deadline_and_its_engine_is_kept(tmp_path):
+    onnx.save(plain_transformer(16), model := tmp_path / "model.onnx")
+    (strategy := tmp_path / "strategy.toml").write_text(
+        SHARE_ONLY.replace("[[", '[[step]]\nname = "own"\nmodel = "original"\n[[')
+    )
+    options = {"budget": 0.01, "strategy": strategy, "jobs": 2, "baseline": True}
+    result = buildprof.diagnose(model, out=tmp_path / "run", **options)
+    own = result.report["trials"][0]
+    assert (own["label"], own["status"], result.report["result"]["step"]) == ("own", "built", "shared")
+    assert json.loads((result.folder / "events.jsonl").read_bytes().splitlines()[0]).get("deadline") is None
+    assert (result.folder / "baseline.engine").stat().st_size > result.engines[0].stat().st_size

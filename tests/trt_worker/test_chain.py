@@ -118,3 +118,16 @@ def test_each_refitted_twin_holds_its_own_weights(refit, gains, tmp_path):
 def test_a_refit_that_cannot_place_a_weight_gives_no_engine(refit, gains, tmp_path, fault, message):
     assert message in refit("1.engine", replace(gains[0], **fault))["error"]
     assert not (tmp_path / "1.engine").exists()
+
+
+def test_an_engine_stays_loaded_only_for_twins_that_set_the_same_weights(tmp_path, gains):
+    text = "t (float[n,3] in0) => (float[n,3] out0) <float[3] gain = {9, 9, 9}, float[3] more = {1, 1, 1}>"
+    onnx.save(parse(text + "{ h = Mul(in0, gain) out0 = Mul(h, more) }"), base := tmp_path / "base.engine")
+    trt = tensorrt(10)
+    trt.Runtime = Mock(wraps=trt.Runtime)
+    refits, loads = Refits(trt, None, StampedLog()), []
+    for name, weights in enumerate(([gains[1], replace(gains[1], name="more")], gains[:1], gains[1:])):
+        refits.refit({"base": str(base), "engine": str(tmp_path / f"{name}.engine"), "weights": to_builtins(weights)})
+        loads.append(trt.Runtime.call_count)
+    assert loads == [1, 2, 2]
+    run_twins(tensorrt(10), (tmp_path / "1.engine",), (tmp_path / "2.engine",))
