@@ -24,7 +24,7 @@ def render_markdown(run: Run, summary: Summary) -> str:
 
 
 def _answers(run: Run, summary: Summary) -> Iterator[str]:
-    yield f"### {_text(summary.headline)}"
+    yield f"### {_text(summary.with_speed_up)}"
     answers = {summary.question: summary.cause, "What was done": summary.cure, "Cost": summary.cost}
     lines = [f"- **{question}:** {_text(answer)}" for question, answer in answers.items() if answer]
     if nodes := run.bottleneck.nodes:

@@ -45,6 +45,11 @@ class Summary:
     steps: tuple[NextStep, ...]
     speed_up: str = ""
 
+    @property
+    def with_speed_up(self) -> str:
+        """The headline, where there is no other place for the speed-up."""
+        return f"{self.headline} That is {self.speed_up}." if self.speed_up else self.headline
+
 
 @dataclass(frozen=True)
 class BuildTime:

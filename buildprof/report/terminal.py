@@ -196,7 +196,7 @@ def _doing(running: Running) -> str:
 
 def print_verdict(console: Console, run: Run, folder: Path, said: Collection[Finding] = ()) -> None:
     summary = summarize(run, folder)
-    headline = f"{summary.headline} That is {summary.speed_up}." if summary.speed_up else summary.headline
+    headline = summary.with_speed_up
     lines = [Text(), plain(headline, f"bold {_STYLES[run.outcome]}"), plain(summary.cause)]
     if run.bottleneck.nodes:
         lines.append(plain(f"Nodes: {listed(run.bottleneck.nodes, 4)}"))
