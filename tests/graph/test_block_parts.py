@@ -23,7 +23,7 @@ def test_a_plain_block_has_an_attention_core_and_an_mlp(variant_of):
     assert parts["the MLP"].count("MatMul") == 2 and "Erf" in parts["the MLP"] and len(parts) == 3
 
 
-@pytest.mark.parametrize("kind", [kind for kind in CONSTRUCTS if kind != "plain"])
+@pytest.mark.parametrize("kind", [kind for kind, (construct, *_) in CONSTRUCTS.items() if construct])
 def test_an_unusual_construct_is_a_part_of_its_own(variant_of, kind):
     proto, planted = model_with(*CONSTRUCTS[kind][:2], 5)
     parts = parts_of(variant_of(proto)).values()
