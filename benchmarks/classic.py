@@ -127,8 +127,11 @@ class Case:
                 shutil.rmtree(run.folder / unread, ignore_errors=True)
         return run
 
+    def budget_seconds(self):
+        return self.budget or self.plain()[0] / 3
+
     def rescue(self, *more):
-        return self.diagnose("--budget", self.budget or self.plain()[0] / 3, *more)
+        return self.diagnose("--budget", self.budget_seconds(), *more)
 
     def with_its_recipe(self, found):
         return found, self.rebuild() if found.report["result"] else None

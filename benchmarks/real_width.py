@@ -56,7 +56,7 @@ class Benchmark:
         """Where a finding is to be confirmed, it comes from a build that ended. Otherwise there are no probes."""
         case, more = self.built_plainly(name, LAYERS[name]), self.arguments.for_diagnose
         if name in CONFIRMED or case.budget:
-            deadline = BUDGETS_TO_A_DEADLINE * (case.budget or case.plain()[0] / 3)
+            deadline = BUDGETS_TO_A_DEADLINE * case.budget_seconds()
             return case, case.rescue(*JOBS, "--baseline", "--deadline", deadline, *more)
         default = Path(__file__).parents[1] / "strategies" / "default.toml"
         steps = [it for it in msgspec.toml.decode(default.read_bytes())["step"] if it.get("action") != "locate"]

@@ -27,14 +27,14 @@ def huge_mask_constants(model: Model) -> frozenset[str]:
         if (node := model.index.writers.get(name)) and node.op_type not in (*PRODUCTS, "Shape"):
             tensors += (new := set(node.input) - seen)
             seen |= new
-    values = {**_filled(model), **model.constants}
+    values = _held_values(model)
     floats = (name for name in seen & values.keys() if values[name].data_type == TensorProto.FLOAT)
     return frozenset(name for name in floats if exceeds_fp16(array_of(values[name], model.source)))
 
 
 def with_constants_clamped(model: Model, names: Collection[str]) -> Model:
     """The model itself, if it holds none of them that is still beyond FP16's range."""
-    held = {**_filled(model), **model.constants}
+    held = _held_values(model)
     read = (name for name in names if name in held and model.index.readers(name))
     arrays = {name: it for name in read if exceeds_fp16(it := array_of(held[name], model.source))}
     if not arrays:
@@ -46,16 +46,13 @@ def with_constants_clamped(model: Model, names: Collection[str]) -> Model:
     proto = copy_of(model.proto)
     proto.metadata_props.add(key="buildprof_masks", value="clamped to FP16")  # a digest does not read large weights
     result = replace(model, proto=proto, weights={name: clamped.get(name, it) for name, it in model.weights.items()})
-    own = {**_filled(result), **result.constants}
+    own = _held_values(result)
     for name in clamped.keys() - model.weights.keys():
         own[name].CopyFrom(clamped[name])
     return result
 
 
-def _filled(model: Model) -> dict[str, TensorProto]:
-    """The one value of each ConstantOfShape."""
-    return {
-        it.output[0]: it.attribute[0].t
-        for it in model.nodes.values()
-        if it.op_type == "ConstantOfShape" and it.attribute
-    }
+def _held_values(model: Model) -> dict[str, TensorProto]:
+    """Its constants, and the one value of each ConstantOfShape."""
+    fills = (it for it in model.nodes.values() if it.op_type == "ConstantOfShape" and it.attribute)
+    return {it.output[0]: it.attribute[0].t for it in fills} | model.constants
