@@ -12,7 +12,7 @@ from buildprof.graph.model import Model
 from buildprof.schema.findings import Bottleneck, Cost, OpCost
 from buildprof.schema.timeline import TACTIC_WORK, WORK_NAMES, LayerTime, Timeline
 from buildprof.schema.trials import TrialResult
-from buildprof.util.units import Basis, format_seconds, listed, shortened
+from buildprof.util.units import Basis, counted, format_seconds, listed, shortened
 
 from . import thresholds
 from .layer_nodes import with_model_nodes
@@ -21,6 +21,7 @@ _SEPARATORS = re.compile(r"[\s,()\[\]{}'\"|]+|\.\.\.")
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WEIGHT_CARRIERS = ("Constant", "Identity")
 _LONGEST_NAME = 120
+_UNNAMED = "(Unnamed Layer*"
 
 
 def nodes_named_in(text: str, names: Container[str]) -> list[str]:
@@ -57,17 +58,39 @@ def blame(
     if fits:
         return replace(found, verdict="none", explanation=f"The build fits the budget; {where}.")
     if traced and _the_log_says_enough(timeline):
-        layer, tactics = timeline.layers[0], f"{timeline.share(*TACTIC_WORK):.0%} into timing tactics of all kinds"
-        explanation = (
-            f"{where}, and {tactics}. "
-            f"The slowest layer was {shortened(layer.name, _LONGEST_NAME)} ({format_seconds(layer.seconds)})."
-        )
+        tactics = f"{timeline.share(*TACTIC_WORK):.0%} into timing tactics of all kinds"
+        explanation = f"{where}, and {tactics}. {_about_the_slowest(timeline.layers, op_types, origins)}"
         slowest = (node for it in _slowest(timeline.layers) for node in _paying(it, op_types) or it.nodes)
         return replace(found, verdict="layers", nodes=_user_names(slowest, origins), explanation=explanation)
     silent = ", and the log times no op inside one" if main == "compiler" else ""
     tuned = _user_names(timeline.tuned, origins)
     inside = f" Inside them, the builder tried tactics for {listed(tuned)}." if tuned and silent else ""
     return replace(found, explanation=f"{where}{silent}.{inside}{recompiled(timeline)}")
+
+
+def slowest_and_its_like(layers: Sequence[LayerTime], op_types: Mapping[str, str]) -> list[LayerTime]:
+    """The first layer of a kind pays for kernels that the others reuse, so without it the next would pay."""
+
+    def kind(layer: LayerTime) -> object:
+        ops = sorted(op_types.get(node, "") for node in _paying(layer, op_types))
+        return (layer.work, ops) if ops else layer.name
+
+    return [layer for layer in layers if kind(layer) == kind(layers[0])]
+
+
+def _about_the_slowest(
+    layers: Sequence[LayerTime], op_types: Mapping[str, str], origins: Mapping[str, tuple[str, ...]]
+) -> str:
+    slowest, *others = slowest_and_its_like(layers, op_types)
+    nodes = _user_names(_paying(slowest, op_types), origins)
+    name = " + ".join(nodes) if nodes and _UNNAMED in slowest.name and slowest.work != "reformat" else slowest.name
+    text = f"The slowest layer was {shortened(name, _LONGEST_NAME)} ({format_seconds(slowest.seconds)})."
+    if not others:
+        return text
+    more = (
+        f"{counted(len(others), 'more layer')} of the same ops took {format_seconds(sum(it.seconds for it in others))}"
+    )
+    return f"{text} {more}; such layers share kernels, so change them together."
 
 
 def _user_names(nodes: Iterable[str], origins: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:

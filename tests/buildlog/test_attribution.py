@@ -72,3 +72,20 @@ def test_what_is_stored_is_bounded_and_tiny_for_a_short_build():
     assert len(long.stretches) <= 151 and max(it.seconds for it in long.stretches) == pytest.approx(2.99)
     assert [it.start for it in long.stretches] == sorted(it.start for it in long.stretches)
     assert len(msgspec.json.encode(tracked(network_of([("Conv", 1, 0.1)])).timeline())) < 1000
+
+
+def test_the_slowest_layer_goes_by_its_nodes_and_comes_with_those_that_would_take_over_its_cost():
+    op_types = {"bn1": "BatchNormalization", "bn2": "BatchNormalization", "relu": "Relu", "add1": "Add", "add2": "Add"}
+    layers = (
+        LayerTime("PWN((Unnamed Layer* 4) [Unary], bn1, add1)", "pointwise", 50, 1, True, nodes=("bn1", "add1")),
+        LayerTime("PWN(relu)", "pointwise", 9, 1, True, nodes=("relu",)),
+        LayerTime("bn2 copy", "reformat", 5, 1, True, nodes=("bn2", "add2")),
+        LayerTime("PWN(add2, bn2)", "pointwise", 3, 1, True, nodes=("add2", "bn2")),
+    )
+
+    def explained(layers):
+        result = TrialResult(1, "built", 67, timeline=Timeline(layers=layers, work={"pointwise": 62, "reformat": 5}))
+        return blame(result, op_types, {it: (f"user/{it}",) for it in op_types}, fits=False).explanation
+
+    assert "was user/bn1 + user/add1 (50.0 s). 1 more layer of the same ops took 3.0 s" in explained(layers)
+    assert explained(layers[1:]).endswith("was PWN(relu) (9.0 s).")
