@@ -31,7 +31,10 @@ def propose(step: Step, seen: Evidence) -> Answer:
         return _wait_for_it_after_all(own, seen)
     if reason := cannot_apply(step, seen.options, first=step is seen.steps[0], among=seen.steps):
         return Skip(reason)
-    starts_early = step.only_simplifies and seen.is_next and seen.compiler_bound
+    comes_early = step.only_simplifies and seen.is_next
+    if comes_early and not is_due(seen) and isinstance(simplified := seen.base_for(step), Need):
+        return simplified  # so that it is ready for the steps that will build it
+    starts_early = comes_early and seen.compiler_bound
     # A change of contract, or a swap from another command, is tried only when nothing gentler is left.
     if not (starts_early or is_due(seen)) or ((step.concedes or step.from_command) and seen.busy):
         return ()
