@@ -15,14 +15,16 @@ import sys
 import tempfile
 import time
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from buildprof.api.load import DeliveredRun
 from buildprof.artifacts.delivery import BASELINE_ENGINE
+from buildprof.bottleneck.from_log import slowest_and_its_like
 from buildprof.bottleneck.layer_nodes import with_model_nodes
 from buildprof.executor.worker_pool import BuilderChoice, Workers
 from buildprof.graph.io.load import load_model
@@ -31,7 +33,7 @@ from buildprof.graph.scratch import Scratch
 from buildprof.graph.shapes.profiles import complete_profiles
 from buildprof.graph.variant import Variant
 from buildprof.schema.journal import read_run
-from buildprof.schema.shapes import parse_profiles
+from buildprof.schema.shapes import format_point, parse_profiles
 from buildprof.schema.trials import ChainPiece
 from buildprof.util.subprocess_call import Subprocess
 from buildprof.util.units import parse_size
@@ -54,6 +56,12 @@ COLUMNS = (
 AS_GIVEN = '[[step]]\nname = "as given"\nmodel = "original"\n'
 
 
+class Plain(NamedTuple):
+    seconds: float
+    in_hand: float  # from the start of its process
+    chain: list | None  # None if it did not end
+
+
 @dataclass
 class Case:
     name: str
@@ -66,39 +74,42 @@ class Case:
     constraints: str = "none"
     workspace: str | None = None
     limit: float = 3600  # for the plain build
-    logs_plain: bool = False  # buildprof makes the plain build, with no search, so that its log gives a finding
-    budget: float | None = None  # given one, there is no plain build to wait for: diagnose --baseline makes it
+    budget: float | None = None  # if not a third of the plain build's time
+    # Polygraphy; buildprof with no search, so that the log gives a finding; or diagnose --baseline, beside its cures.
+    plain_by: Literal["polygraphy", "buildprof", "baseline"] = "polygraphy"
 
     def plain(self):
-        """The build's seconds, those from the start of its process, and whether it ended."""
         self.out.mkdir(parents=True, exist_ok=True)
-        if self.budget:
-            own = read_run(self.out / "diagnose" / "events.jsonl").explained
-            return own.result.seconds, own.start.at + own.result.seconds, own.result.built
-        if not self.logs_plain:
-            return self._polygraphy("plain", self.model, self._loaded[1][0])
-        run = self.with_strategy(AS_GIVEN, "--budget", 1, "--deadline", self.limit, name="plain")
-        return run.build_seconds, run.first_time_of("delivered"), True
+        return getattr(self, f"_plain_by_{self.plain_by}")()
 
-    def _polygraphy(self, name, model, shapes):
-        saved, engine = self.out / f"{name}.json", self.out / f"{name}.engine"
+    def _plain_by_baseline(self):
+        own = read_run(self.out / "diagnose" / "events.jsonl").explained
+        chain = [ChainPiece(str(self.out / "diagnose" / BASELINE_ENGINE))] if own.result.built else None
+        return Plain(own.result.seconds, own.start.at + own.result.seconds, chain)
+
+    def _plain_by_buildprof(self):
+        run = self.with_strategy(AS_GIVEN, "--budget", 1, "--deadline", self.limit, name="plain")
+        return Plain(run.build_seconds, run.first_time_of("delivered"), DeliveredRun.open(run.folder, ()).chain)
+
+    def _plain_by_polygraphy(self):
+        saved, engine = self.out / "plain.json", self.out / "plain.engine"
         if not saved.exists():
             options = {
                 "fp16": self.fp16,
                 "tf32": self.tf32,
                 "workspace_bytes": self.workspace and parse_size(self.workspace, "--workspace"),
                 "precision_constraints": None if self.constraints == "none" else self.constraints,
-                "shapes": msgspec.to_builtins(shapes),
+                "shapes": msgspec.to_builtins(self._loaded[1][0]),
             }
             script, began = Path(__file__).with_name("polygraphy_build.py"), time.time()
-            command = [self.builder_python, script, model, engine, json.dumps(options)]
+            command = [self.builder_python, script, self.model, engine, json.dumps(options)]
             try:
                 done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=self.limit, check=True)
                 seconds = float(done.stdout.split()[-1])
             except subprocess.TimeoutExpired:
                 seconds = self.limit
-            saved.write_text(json.dumps([seconds, time.time() - began, engine.exists()]))
-        return json.loads(saved.read_text())
+            saved.write_text(json.dumps([seconds, time.time() - began]))
+        return Plain(*json.loads(saved.read_text()), [ChainPiece(str(engine))] if engine.exists() else None)
 
     @cached_property
     def _loaded(self):
@@ -128,7 +139,7 @@ class Case:
         return run
 
     def budget_seconds(self):
-        return self.budget or self.plain()[0] / 3
+        return self.budget or self.plain().seconds / 3
 
     def rescue(self, *more):
         return self.diagnose("--budget", self.budget_seconds(), *more)
@@ -138,26 +149,32 @@ class Case:
 
     def claim(self, run):
         """The top finding, its seconds, and the seconds that a plain build without its nodes saves."""
-        run = Run(self.out / "plain") if self.logs_plain else run
-        found, (model, profiles) = run.report["bottleneck"], self._loaded
+        run = Run(self.out / "plain") if self.plain_by == "buildprof" else run
+        found, model = run.report["bottleneck"], self._loaded[0]
         if found["verdict"] == "layers":
-            nodes = set(found["nodes"])
-            layers = with_model_nodes(read_run(run.folder / "events.jsonl").explained.result.timeline.layers, model)
-            seconds = sum(it.seconds for it in layers if nodes.intersection(it.nodes))
-            what = f"the {len(nodes)} nodes of the slowest layers"
+            timed = with_model_nodes(read_run(run.folder / "events.jsonl").explained.result.timeline.layers, model)
+            layers = slowest_and_its_like(timed, {name: node.op_type for name, node in model.nodes.items()})
+            nodes, seconds = [node for it in layers for node in it.nodes], sum(it.seconds for it in layers)
+            what = f"{len(layers)} layers like {' + '.join(layers[0].nodes)}"
         elif top := next(iter(found["costs"]), None):
             what, nodes, seconds = top["what"], top["nodes"], top["seconds"]
         if not (found["costs"] and nodes):
             return "none that names nodes", math.nan, math.nan
+        return what, seconds, self.plain().seconds - self._without(nodes).plain().seconds
+
+    def _without(self, nodes):
+        (out := self.out / "without").mkdir(exist_ok=True)
         with _scratch() as scratch:
-            variant = Variant(model, profiles, scratch)
+            variant = Variant(*self._loaded, scratch)
             rest = variant.subgraph(set(range(len(variant.flow))).difference(variant.positions_of(nodes)))
-            save_model(rest.model, path := scratch.folder / "rest.onnx")
-            return what, seconds, self.plain()[0] - self._polygraphy("without", path, rest.profiles[0])[0]
+            save_model(rest.model, out / "model.onnx")
+        shapes = shape_flags({name: it.points for name, it in rest.profiles[0].items() if not it.fixed})
+        plain_by = "polygraphy" if self.plain_by == "baseline" else self.plain_by
+        return replace(self, model=out / "model.onnx", out=out, shapes=shapes, plain_by=plain_by)
 
     def print_rows(self, found, recipe, ask):
         """Both engines run on the same inputs. Nothing else may use the GPU meanwhile."""
-        (seconds, at, ended), (model, profiles) = self.plain(), self._loaded
+        (seconds, at, chain), (model, profiles) = self.plain(), self._loaded
         with _scratch() as scratch:
             inputs = [sampled_input(model, sample_points(profiles)[0], scratch, 0.0)]
 
@@ -169,10 +186,8 @@ class Case:
                 captured = None if "without a CUDA graph" in graph.note else graph.latency_ms
                 return [eager.latency_ms, captured, (graph.gpu_memory_bytes or 0) / 2**20]
 
-            engine = [ChainPiece(str(self.out / (f"diagnose/{BASELINE_ENGINE}" if self.budget else "plain.engine")))]
-            engine = DeliveredRun.open(self.out / "plain", ()).chain if self.logs_plain else engine
-            plain = figures(engine) if ended else [None] * 3
-            row(self.name, "plain", f"{'' if ended else 'over '}{seconds:.0f}", "", f"{at:.0f}", *map(_cell, plain))
+            plain = figures(chain) if chain else [None] * 3
+            row(self.name, "plain", f"{'' if chain else 'over '}{seconds:.0f}", "", f"{at:.0f}", *map(_cell, plain))
             if not (result := found.report["result"]):
                 row("", f"no engine: {found.report['outcome']}")
                 return
@@ -181,6 +196,11 @@ class Case:
             own = map(_cell, figures(DeliveredRun.open(found.folder, ()).chain), plain)
             in_hand = last if first == last else f"{last}; a first at {first}"
             row("", result["step"], *builds, in_hand, *own, _cell(result["check"]["error"]))
+
+
+def shape_flags(ranges):
+    """The min, opt and max flags, from each input's three shapes."""
+    return [format_point({name: shapes[at] for name, shapes in ranges.items()}) or None for at in range(3)]
 
 
 @contextmanager
@@ -221,10 +241,18 @@ if __name__ == "__main__":
     parser.add_argument("--precision-constraints", dest="constraints", default="none")
     parser.add_argument("--workspace")
     parser.add_argument("--limit", type=float, default=3600, help="seconds after which the plain build is killed")
-    parser.add_argument("--confirm", dest="logs_plain", action="store_true", help="test the top finding too")
+    parser.add_argument("--budget", type=float, help="seconds, if not a third of the plain build's")
+    parser.add_argument(
+        "--confirm",
+        dest="plain_by",
+        action="store_const",
+        const="buildprof",
+        default="polygraphy",
+        help="test the top finding too",
+    )
     known, for_diagnose = parser.parse_known_args()
     case = Case(known.model.stem, **vars(known) | {"shapes": (known.shapes,) * 3})
     runs = case.with_its_recipe(case.rescue(*for_diagnose))
     print_table(case.builder_python, [(case, runs)])
-    if case.logs_plain:
+    if case.plain_by == "buildprof":
         print_claims({case.name: case.claim(runs[0])})

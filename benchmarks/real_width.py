@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
-from .classic import Case, print_claims, print_table
+from .classic import Case, print_claims, print_table, shape_flags
 from .running import header, row
 
 LAYERS = {"llama1b_kv": 16, "vit_large": 24, "smollm_kv": 30, "dit": 20, "gpt2_medium": 24, "whisper_encoder": 24}
@@ -39,11 +39,11 @@ class Benchmark:
             if not (folder / "shapes.json").exists():
                 words = ["-m", "benchmarks.real_models", name, folder, "--layers", layers, "--seed", seed]
                 subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True)
-        ranges = json.loads((folder / "shapes.json").read_text())
-        shapes = [",".join(f"{k}:{'x'.join(map(str, v[at]))}" for k, v in ranges.items()) or None for at in range(3)]
+        shapes = shape_flags(json.loads((folder / "shapes.json").read_text()))
         python, limit = self.arguments.builder_python, self.arguments.limit
         budget = dict(self.arguments.budgets).get(name) if layers == LAYERS[name] else None
-        return Case(name, folder / "model.onnx", folder, python, shapes, limit=limit, budget=budget)
+        plain_by = "baseline" if budget else "polygraphy"
+        return Case(name, folder / "model.onnx", folder, python, shapes, limit=limit, budget=budget, plain_by=plain_by)
 
     def built_plainly(self, name, layers):
         case = self.case(name, layers)
