@@ -87,5 +87,5 @@ def test_the_slowest_layer_goes_by_its_nodes_and_comes_with_those_that_would_tak
         result = TrialResult(1, "built", 67, timeline=Timeline(layers=layers, work={"pointwise": 62, "reformat": 5}))
         return blame(result, op_types, {it: (f"user/{it}",) for it in op_types}, fits=False).explanation
 
-    assert "was user/bn1 + user/add1 (50.0 s). 1 more layer of the same ops took 3.0 s" in explained(layers)
-    assert explained(layers[1:]).endswith("was PWN(relu) (9.0 s).")
+    assert "was user/bn1 + user/add1 (50 s). 1 more layer of the same ops took 3 s" in explained(layers)
+    assert explained(layers[1:]).endswith("was PWN(relu) (9 s).")
