@@ -40,9 +40,9 @@ def is_better(new: Attempt, best: Attempt | None) -> bool:
     if best is None or new.fits != best.fits:
         return best is None or new.fits
     if not new.fits:
-        allowance = NOISE if new.rank == 0 else 1 / NOISE if best.rank == 0 else 1
+        allowance = NOISE if new.is_the_users else 1 / NOISE if best.is_the_users else 1
         return new.cold_seconds < allowance * best.cold_seconds
-    if new.rank == 0 or best.rank == 0:
+    if new.is_the_users or best.is_the_users:
         return (new.rank, len(new.pieces)) < (best.rank, len(best.pieces))
     if new.latency and best.latency:
         allowance = 1 / _LEAST_GAIN if len(new.pieces) < len(best.pieces) else _LEAST_GAIN

@@ -97,6 +97,11 @@ class Attempt:
         return not reshaped and "contract" not in self.plan.changes
 
     @property
+    def is_the_users(self) -> bool:
+        """A strategy may begin with a cure instead."""
+        return self.rank == 0 and self.is_whole
+
+    @property
     def cuts(self) -> tuple[str, ...]:
         """The user's name for the first node of each piece but the first."""
         starts = (piece.span.start for piece in self.pieces if piece.span and piece.span.start)
