@@ -382,3 +382,48 @@ def test_matrices_that_are_inputs_are_stored_in_16_bits_and_each_twin_has_its_ow
     weights = [it for twin in twins_of(made.pieces) for it in twin.twin.weights()]
     assert {(len(it.shape), it.dtype) for it in weights} == {(2, "float16"), (1, "float32")} and made.unchecked
     assert_right(proto, made.pieces, tolerance=5e-3)
+
+
+def attending(scale, *, scores_are_read_again=False):
+    def block(g, x):
+        query, key, values = (g("MatMul", norm(g, x), g.weight(WIDTH, WIDTH)) for _ in range(3))
+        scores = g("MatMul", query, g("Transpose", key, perm=[0, 2, 1]))
+        weights = g("Softmax", scale(g, scores))
+        weights = g("Add", weights, g("Tanh", scores)) if scores_are_read_again else weights
+        return feed_forward(g, g("Add", x, g("MatMul", weights, values)))
+
+    return block
+
+
+SCALES = {
+    "divided": lambda g, scores: g("Div", scores, g.floats(4)),
+    "multiplied": lambda g, scores: g("Mul", g.floats([0.25]), scores),
+    "twice": lambda g, scores: g("Mul", g("Div", scores, g.floats(8)), g.floats(3)),
+    "by each layer's own": lambda g, scores: g("Mul", scores, g.floats(g.rng.uniform(0.1, 0.5))),
+}
+
+
+def op_before_softmax(piece):
+    nodes = template_of(piece).graph.node
+    scores = next(it.input[0] for it in nodes if it.op_type == "Softmax")
+    return next(it.op_type for it in nodes if scores in it.output)
+
+
+@pytest.mark.parametrize("scale", SCALES.values(), ids=SCALES)
+def test_a_refitted_block_has_no_constant_between_the_products_of_its_attention(variant_of, scale):
+    pieces = shared(variant_of(proto := stack(*[attending(scale)] * 3), *SHAPES)).pieces
+    assert op_before_softmax(twins_of(pieces)[0]) == "MatMul"
+    assert_right(proto, pieces)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        attending(SCALES["divided"], scores_are_read_again=True),
+        attending(lambda g, scores: g("Div", g.floats(0.01), scores)),
+    ],
+)
+def test_what_is_no_scale_of_the_scores_alone_stays_where_it_is(variant_of, block):
+    pieces = shared(variant_of(proto := stack(*[block] * 3), *SHAPES)).pieces
+    assert op_before_softmax(twins_of(pieces)[0]) == "Div"
+    assert_right(proto, pieces, tolerance=1e-3)

@@ -7,7 +7,7 @@ import pytest
 from buildprof import Settings
 from buildprof.examples.catalogue import plain_transformer
 from buildprof.schema.plans import Partition, RollBlocks, ShareBlocks
-from buildprof.search.passes import roll, slow_chains
+from buildprof.search.passes import roll
 from buildprof.search.strategy import load_strategy
 from tests.search.simulator import CLASSIC, CLASSIC_10, CLASSIC_11, Search, Simulator, blocks_in
 from tests.support import mlp, model_of
@@ -144,19 +144,11 @@ def test_what_is_paid_once_is_not_charged_to_the_blocks(search, builder):
     assert min(it.began for it in executor.builds if it.trial.role == "probe") >= found.delivered[-1][1]
 
 
-@pytest.mark.parametrize(
-    ("scores", "latency", "weights"), [(0.01, 0.6, "inputs"), (0.01, 1.4, "refit"), (100, 0.6, "refit")]
-)
-def test_long_attention_is_also_tried_without_a_refit_and_the_faster_stays(
-    search, monkeypatch, scores, latency, weights
-):
-    monkeypatch.setattr(slow_chains, "_SCORES_FOR_A_WEIGHT", scores)
-    steps = [step for step in load_strategy("default").steps if step.action != "locate"]
-    latencies = {"blocks shared, weights as inputs": latency}
-    found, executor = search(MODELS["smollm_kv"], first=False, steps=steps, latencies=latencies)
-    assert found.best.plan.transform(ShareBlocks).weights == weights
-    assert any("as inputs" in label for label in executor.labels("piece")) == (scores < 1)
-    assert any("in a piece" in label for label in executor.labels("piece"))
+@pytest.mark.parametrize(("latency", "stays"), [(0.8, True), (1.2, False)])
+def test_where_a_strategy_begins_with_a_cure_the_faster_engine_stays(search, latency, stays):
+    steps = [step for step in load_strategy("default").steps if step.name == "blocks shared"]
+    best = search(MODELS["smollm_kv"], first=False, steps=steps, latencies={"blocks shared": latency})[0].best
+    assert (best.label == "blocks shared") == stays
 
 
 def mostly_tactics(trial, nodes):

@@ -16,6 +16,7 @@ from ..partition.subgraphs import Extractor, Subgraph, with_entry_casts
 from ..scratch import TransformError
 from ..variant import Piece, Twin, Variant
 from ..walk import bodies_of, writes
+from .attention_scale import scale_queries
 from .block_cuts import BlockCuts
 from .canonical_form import Form, form_of, numbered_dims
 from .twin_kinds import Kind
@@ -182,6 +183,8 @@ class _PieceMaker:
             values = [helper.make_tensor_value_info(names[it.name], _type(it), dims) for it, dims in sides]
             inputs, outputs = values[: len(inputs)], values[len(inputs) :]
         member = kind.member(form, names, join=shared)
+        if shared and self.how.weights == "refit":
+            scale_queries(member.nodes, member.scalars, [value.name for value in outputs])
         narrows = shared and self.how.narrows_weights and not source.is_quantized
         in_fp16 = member.reading_matrices_in_fp16() if narrows else ()
         graph = GraphProto(

@@ -21,6 +21,11 @@ class Member:
     constants: list[TensorProto]  # the same in every member
     weights: dict[str, list[TensorProto]]  # its own; each is made of these, side by side
 
+    @property
+    def scalars(self) -> set[str]:
+        tensors = {it.name: it for it in self.constants} | {name: parts[0] for name, parts in self.weights.items()}
+        return {name for name, it in tensors.items() if it.dims[:] in ([], [1])}
+
     def reading_matrices_in_fp16(self) -> list[str]:
         """Changes the nodes so that they widen these weights, which must then be stored in FP16."""
         floats = (

@@ -16,7 +16,7 @@ from ..attempts import Attempt, Proposal
 from ..evidence import Answer, Evidence, Need, Skip
 from ..strategy import Step
 from .blocks import repeated_blocks
-from .slow_chains import has_long_attention, kept_fp32, with_larger_pieces
+from .slow_chains import kept_fp32, with_larger_pieces
 
 DOES = "compile each kind of block once, as a chain of engines"
 _PIECES_AROUND_A_RUN = 2
@@ -91,21 +91,16 @@ def _faster(step: Step, seen: Evidence) -> Answer:
     how = best.plan.transform(ShareBlocks) if best else None
     assert best and best.check and how
 
-    def like_the_best(other: ShareBlocks) -> Answer:
-        name = step.name + ", weights as inputs" * (other.weights == "inputs")
-        proposal = _proposal(replace(step, name=name), best.plan.transforms[:-1], other, seen, goes_on=False)
-        return [dataclasses.replace(proposal, plan=dataclasses.replace(best.plan, transforms=proposal.plan.transforms))]
-
-    of_this_way = [it for it in own if (sharing := it.plan.transform(ShareBlocks)) and sharing.weights == how.weights]
-    if how.weights == "refit" and of_this_way == own and has_long_attention(best):
-        return like_the_best(replace(how, weights="inputs"))
-    last, narrow = of_this_way[-1], replace(step, name=f"{step.name}, no mixed precision", one_precision=True)
+    last, narrow = own[-1], replace(step, name=f"{step.name}, no mixed precision", one_precision=True)
     if last is not best and (last.outcome != "wrong" or last.plan.settings == best.plan.settings):
         return ()
     larger = with_larger_pieces(best, how, seen)
     if last is best and kept_fp32(best, seen) and seen.plan_for(narrow, ()).settings != best.plan.settings:
         return [_proposal(narrow, best.plan.transforms[:-1], larger or how, seen, goes_on=False)]
-    return like_the_best(larger) if larger else ()
+    if larger is None:
+        return ()
+    proposal = _proposal(step, best.plan.transforms[:-1], larger, seen, goes_on=False)
+    return [dataclasses.replace(proposal, plan=dataclasses.replace(best.plan, transforms=proposal.plan.transforms))]
 
 
 def _is_doubtful(attempts: list[Attempt]) -> bool:

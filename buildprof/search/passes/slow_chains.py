@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from msgspec.structs import replace
 
 from buildprof.schema.plans import ShareBlocks
@@ -15,18 +13,6 @@ from ..evidence import Evidence
 _COST_OF_A_SECOND_BLOCK = 0.4  # of the first's time, most of which is the builder's fixed cost
 _MOST_BLOCKS_IN_A_PIECE = 8
 _MOST_OF_THE_FP32_WEIGHTS = 0.8
-_SCORES_FOR_A_WEIGHT = 0.5  # unfused scores pass through memory about twice as often as weights that are inputs
-
-
-def has_long_attention(chain: Attempt) -> bool:
-    """A refittable engine may not fuse attention (NVIDIA/TensorRT#2936), which matters where its scores are many."""
-    twin, variant = next((piece for piece in chain.pieces if piece.tensors), None), chain.variant
-    if twin is None or variant is None:
-        return False
-    nodes = (variant.flow.data_nodes[at] for at in twin.span)
-    tensors = (variant.table.tensors.get(it.output[0]) for it in nodes if it.op_type == "Softmax")
-    scores = sum(math.prod(it.range_in(0).opt) for it in tensors if it)
-    return scores > _SCORES_FOR_A_WEIGHT * sum(math.prod(it.dims) for it in twin.model.used_weights)
 
 
 def kept_fp32(chain: Attempt, seen: Evidence) -> bool:
