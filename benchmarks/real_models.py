@@ -114,25 +114,31 @@ def dit(layers):
     return Export(DiT(layers, 768, 12), {"latent": torch.randn(2, 4, 32, 32), "condition": torch.randn(2, 768)})
 
 
-def from_timm(name, layers):
+def from_timm(name, layers, size=224):
     import timm
 
-    return Export(timm.create_model(name, depth=layers), {"pixels": torch.randn(1, 3, 224, 224)})
+    return Export(timm.create_model(name, depth=layers), {"pixels": torch.randn(1, 3, size, size)})
 
 
 class HiddenStates(nn.Module):
-    def __init__(self, model):
+    def __init__(self, model, causal=False):
         super().__init__()
-        self.model = model
+        self.model, self.causal = model, causal
 
     def forward(self, data, mask=None):
         if mask is None:
             return self.model(data).last_hidden_state
         # In the additive form, as the library makes it: its own mask builder cannot be traced.
-        steps = torch.arange(data.shape[1])
-        hidden = (mask[:, None, None, :] == 0) | (steps[None, :] > steps[:, None])
+        steps, hidden = torch.arange(data.shape[1]), mask[:, None, None, :] == 0
+        if self.causal:
+            hidden = hidden | (steps[None, :] > steps[:, None])
         mask = hidden.float() * torch.finfo(torch.float32).min
         return self.model(data, attention_mask=mask).last_hidden_state
+
+
+def on_tokens(network):
+    inputs = {name: torch.ones(2, 16, dtype=torch.int64) for name in ("input_ids", "attention_mask")}
+    return Export(network, inputs, shapes=dict.fromkeys(inputs, ((1, 8), (2, 128), (4, 256))))
 
 
 def gpt2_medium(layers):
@@ -141,9 +147,14 @@ def gpt2_medium(layers):
     config = transformers.GPT2Config(
         n_layer=layers, n_embd=1024, n_head=16, use_cache=False, attn_implementation="eager"
     )
-    inputs = {name: torch.ones(2, 16, dtype=torch.int64) for name in ("input_ids", "attention_mask")}
-    shapes = dict.fromkeys(inputs, ((1, 8), (2, 128), (4, 256)))
-    return Export(HiddenStates(transformers.GPT2Model(config)), inputs, shapes=shapes)
+    return on_tokens(HiddenStates(transformers.GPT2Model(config), causal=True))
+
+
+def t5_large_encoder(layers):
+    import transformers
+
+    config = transformers.T5Config(num_layers=layers, d_model=1024, d_ff=4096, num_heads=16)
+    return on_tokens(HiddenStates(transformers.T5EncoderModel(config)))
 
 
 def whisper_medium_encoder(layers):
@@ -161,6 +172,8 @@ MODELS = {
     "dit": lambda layers=20: dit(layers),
     "gpt2_medium": lambda layers=24: gpt2_medium(layers),
     "whisper_encoder": lambda layers=24: whisper_medium_encoder(layers),
+    "dinov2_large": lambda layers=24: from_timm("vit_large_patch14_dinov2", layers, 518),
+    "t5_encoder": lambda layers=24: t5_large_encoder(layers),
 }
 
 
