@@ -142,10 +142,10 @@ def _search(run: ActiveRun, start: StartingPoint, validator: Validator, *, real_
     try:
         scheduler.run()
     finally:
+        if options.finish_baseline and (own := seen.baseline) and own.outcome == "accepted" and own is not seen.best:
+            keep_the_baseline(run, own)
         with reporter.dispensable("Mapping the model"):
             record_outline(run, seen.best, seen.diagnosis)
-    if options.finish_baseline and (own := seen.baseline) and own.outcome == "accepted" and own is not seen.best:
-        keep_the_baseline(run, own)
     outcome = conclude(seen, reporter)
     if outcome == "over_budget" and seen.seconds_left <= 0:
         message = f"The deadline of {format_seconds(deadline)} ended the search. --resume with a longer one goes on."

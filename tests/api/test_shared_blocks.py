@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -16,6 +17,7 @@ from buildprof.examples.patterns import LENGTH, WIDTH, transformer
 from buildprof.graph.shared_blocks import pieces
 from buildprof.schema.plans import ShareBlocks
 from buildprof.search.passes import share
+from buildprof.search.scheduler import Scheduler
 from tests.support import SPLIT_ONLY, cli, codes, model_of, noise, run_chain, run_delivered
 from tests.trt_worker import host_runtime, host_tensorrt
 
@@ -203,14 +205,23 @@ def test_matrices_in_16_bits_are_delivered_and_bound_as_such(stand_in, tmp_path,
     assert (result.report["result"]["check"]["status"], types) == ("matches", {"float16"})
 
 
-def test_a_baseline_has_no_deadline_and_its_engine_is_kept(tmp_path):
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_baseline_has_no_deadline_and_its_engine_is_kept(tmp_path, monkeypatch, interrupted):
+    def run(scheduler, to_its_end=Scheduler.run):
+        to_its_end(scheduler)
+        if interrupted:  # as during the probes that follow
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Scheduler, "run", run)
     onnx.save(plain_transformer(16), model := tmp_path / "model.onnx")
     (strategy := tmp_path / "strategy.toml").write_text(
         SHARE_ONLY.replace("[[", '[[step]]\nname = "own"\nmodel = "original"\n[[')
     )
     options = {"budget": 0.01, "strategy": strategy, "jobs": 2, "baseline": True}
-    result = buildprof.diagnose(model, out=tmp_path / "run", **options)
-    own = result.report["trials"][0]
-    assert (own["label"], own["status"], result.report["result"]["step"]) == ("own", "built", "shared")
-    assert json.loads((result.folder / "events.jsonl").read_bytes().splitlines()[0]).get("deadline") is None
-    assert (result.folder / "baseline.engine").stat().st_size > result.engines[0].stat().st_size
+    with pytest.raises(KeyboardInterrupt) if interrupted else nullcontext():
+        buildprof.diagnose(model, out=(out := tmp_path / "run"), **options)
+    report = json.loads((out / "report.json").read_bytes())
+    own = report["trials"][0]
+    assert (own["label"], own["status"], report["result"]["step"]) == ("own", "built", "shared")
+    assert json.loads((out / "events.jsonl").read_bytes().splitlines()[0]).get("deadline") is None
+    assert (out / "baseline.engine").stat().st_size > max(it.stat().st_size for it in out.glob("engines/*.engine"))
