@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from dataclasses import dataclass
@@ -44,8 +45,10 @@ def explain_by_one_block(variant: Variant, once: CompiledOnce, plain: TrialResul
     return replace(found, blocks=Blocks(once.count, round(seconds / once.count, 3), basis), costs=(blocks,))
 
 
-def explain_blocks(found: BlockCosts, plain: TrialResult, before: Bottleneck) -> Bottleneck:
+def explain_blocks(found: BlockCosts, once: CompiledOnce | None, plain: TrialResult, before: Bottleneck) -> Bottleneck:
     """`plain` is the build of the whole model, and `before` what was known of it."""
+    if found.rest is None and once and plain.built:  # that build holds all the rest, and a block
+        found = dataclasses.replace(found, rest=max(0.0, once.seconds - found.seconds[1] * found.compilations))
     low, seconds, high = _all_blocks(found, plain)
     count, each = found.count, seconds / found.count
 

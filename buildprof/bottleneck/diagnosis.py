@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -79,10 +78,7 @@ class Diagnosis:
         if self.block_costs:
             if self.culprits and not self.is_narrowed_down:
                 found = self._from_the_log()
-            costs, once = self.block_costs, self.blocks_compiled_once
-            if costs.rest is None and once and self.result.built:  # that build holds all the rest, and a block
-                costs = dataclasses.replace(costs, rest=max(0.0, once.seconds - costs.seconds[1] * costs.compilations))
-            return explain_blocks(costs, self.result, found)
+            return explain_blocks(self.block_costs, self.blocks_compiled_once, self.result, found)
         if self.is_explained_by_its_blocks and self.blocks_compiled_once and found.verdict in ("unknown", "spread"):
             return explain_by_one_block(self.variant, self.blocks_compiled_once, self.result, found)
         return found
