@@ -271,7 +271,7 @@ class Scheduler:
         elif attempt.proposal.compiler_bound or (build and build.result and is_compiling(build.result.timeline)):
             use = "compiling"
         memory = self._options.traits.memory_for_a_build(build.piece.build_input.weight_bytes if build else 0)
-        return Claim(owner, use, memory, started=bool(build and build.started))
+        return Claim(owner, use, memory, started=bool(build and build.started), missed=attempt.missed)
 
     def _claims_of_probes(self, *, started: bool) -> list[tuple[tuple[float, ...], list[Claim]]]:
         """One job at their step's rank, and any that no build which may fit wants."""

@@ -18,6 +18,7 @@ class Claim:
     gpu_use: GpuUse
     memory: int
     started: bool  # it holds its memory, whether or not it runs
+    missed: bool = False  # the budget
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,7 @@ def _allot(claims: Sequence[Claim], options: Options, kept: Claim | None) -> All
     memory = sum(claim.memory for claim in claims if claim.started)
     for claim in claims:
         held_back = kept is not None and kept is not claim and kept not in running
-        # Beside builds that only compile, the kept one may time its tactics: waiting for them might never end.
-        rivals = [it for it in running if claim is not kept or it.gpu_use == "tactics"]
+        rivals = [it for it in running if not _may_share(claim, it, kept)]
         lacks_a_gpu = claim.gpu_use != "nothing" and not _gpus_suffice([*rivals, claim], options.gpus)
         if len(running) + held_back >= options.jobs or lacks_a_gpu:
             continue
@@ -49,6 +49,16 @@ def _allot(claims: Sequence[Claim], options: Options, kept: Claim | None) -> All
         else:
             short.append(claim)
     return Allotment(running, short)
+
+
+def _may_share(claim: Claim, running: Claim, kept: Claim | None) -> bool:
+    """The kept build may time tactics beside builds that only compile.
+
+    It does not wait for them, which might never end. Once it has missed the budget, those that have begun go on too.
+    """
+    if claim is kept:
+        return running.gpu_use == "compiling"
+    return running is kept and running.missed and claim.started and claim.gpu_use == "compiling"
 
 
 def _gpus_suffice(claims: Sequence[Claim], gpus: int) -> bool:

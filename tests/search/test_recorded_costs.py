@@ -1,6 +1,6 @@
 """The default strategy on what real-width models were measured to cost on TensorRT 8.6.0, in FP16 on an H100."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -166,3 +166,22 @@ def test_pieces_share_the_gpu_where_their_settings_leave_mostly_compiling(varian
     options = {"budget": budget, "deadline": 200, "settings": Settings(fp16=True), "first": True}
     found = Search(Simulator(mostly_tactics, jobs=8, forecasts=True), variant_of(model_of(mlp, 2)), **options)
     assert (found.outcome, found.best.label) == (outcome, "3 pieces at level 1, no mixed precision")
+
+
+def test_pieces_that_have_begun_go_on_beside_a_build_that_turns_out_to_have_no_time_to_spare(variant_of):
+    class LowAtFirst(Simulator):
+        def _forecast(self, build):
+            forecast = super()._forecast(build)
+            return replace(forecast, seconds=forecast.seconds / 2) if forecast and build.seconds < 30 else forecast
+
+    steps = [it for it in load_strategy("default").steps if it.name == "as given" or it.pieces]
+    executor, options = LowAtFirst(mostly_tactics, jobs=8, forecasts=True), {"settings": Settings(fp16=True)}
+    found = Search(executor, variant_of(model_of(mlp, 2)), budget=90, deadline=500, steps=steps, **options)
+    assert found.outcome == "built" and not any(build.was_paused for build in executor.builds)
+
+
+@pytest.mark.parametrize(("proto", "simplified"), [(model_of(mlp, 2), True), (plain_transformer(8), False)])
+def test_a_model_with_no_blocks_to_share_is_simplified_before_its_build_has_missed(variant_of, proto, simplified):
+    executor = Simulator(lambda trial, nodes: 50, "convolution", jobs=3)
+    found = Search(executor, variant_of(proto), budget=90, simplifiers=("onnxsim",))
+    assert executor.labels() == ["as given"] and bool(found.seen.models) == simplified

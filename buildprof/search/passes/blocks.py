@@ -11,6 +11,11 @@ from .skip_reasons import cannot_apply, is_due, ruled_out
 _LEAST_SHARE_REPEATED = 0.5
 
 
+def has_few_blocks(seen: Evidence) -> bool:
+    """Known to have too few for compiling each kind once to be a cure."""
+    return seen.structure is not None and seen.structure.share_repeated < _LEAST_SHARE_REPEATED
+
+
 def repeated_blocks(step: Step, seen: Evidence) -> Layout | Answer:
     """The model's blocks, as soon as the baseline looks slow in the compiler. Until then, what to answer."""
     if reason := cannot_apply(step, seen.options, first=False, among=seen.steps):
@@ -19,7 +24,7 @@ def repeated_blocks(step: Step, seen: Evidence) -> Layout | Answer:
         return ()
     if seen.structure is None:
         return NeedStructure()
-    if seen.structure.share_repeated < _LEAST_SHARE_REPEATED:
+    if has_few_blocks(seen):
         return Skip("the model has too few repeated blocks")
     if reason := ruled_out(step, seen):
         return Skip(reason)

@@ -15,6 +15,7 @@ from buildprof.util.units import format_seconds
 from ..attempts import Attempt, Proposal
 from ..evidence import Answer, Evidence, Need, Skip
 from ..strategy import GIVES_UP, Step
+from .blocks import has_few_blocks
 from .skip_reasons import cannot_apply, is_due, ruled_out, seconds_at_best
 
 DOES = "build the {model} model"
@@ -32,8 +33,8 @@ def propose(step: Step, seen: Evidence) -> Answer:
     if reason := cannot_apply(step, seen.options, first=step is seen.steps[0], among=seen.steps):
         return Skip(reason)
     comes_early = step.only_simplifies and seen.is_next
-    if comes_early and not is_due(seen) and isinstance(simplified := seen.base_for(step), Need):
-        return simplified  # so that it is ready for the steps that will build it
+    if comes_early and not is_due(seen) and has_few_blocks(seen) and isinstance(need := seen.base_for(step), Need):
+        return need  # every cure that is left starts from it
     starts_early = comes_early and seen.compiler_bound
     # A change of contract, or a swap from another command, is tried only when nothing gentler is left.
     if not (starts_early or is_due(seen)) or ((step.concedes or step.from_command) and seen.busy):
