@@ -12,7 +12,7 @@ from buildprof.graph.model import Model
 from buildprof.schema.findings import Bottleneck, Cost, OpCost
 from buildprof.schema.timeline import TACTIC_WORK, WORK_NAMES, LayerTime, Timeline
 from buildprof.schema.trials import TrialResult
-from buildprof.util.units import Basis, counted, format_seconds, listed, shortened
+from buildprof.util.units import Basis, counted, figure, format_seconds, listed, shortened
 
 from . import thresholds
 from .layer_nodes import with_model_nodes
@@ -84,13 +84,16 @@ def _about_the_slowest(
     slowest, *others = slowest_and_its_like(layers, op_types)
     nodes = _user_names(_paying(slowest, op_types), origins)
     name = " + ".join(nodes) if nodes and _UNNAMED in slowest.name and slowest.work != "reformat" else slowest.name
-    text = f"The slowest layer was {shortened(name, _LONGEST_NAME)} ({format_seconds(slowest.seconds)})."
+    text = f"The slowest layer was {shortened(name, _LONGEST_NAME)} ({figure(*_time_of([slowest]))})."
     if not others:
         return text
-    more = (
-        f"{counted(len(others), 'more layer')} of the same ops took {format_seconds(sum(it.seconds for it in others))}"
-    )
+    more = f"{counted(len(others), 'more layer')} of the same ops took {figure(*_time_of(others))}"
     return f"{text} {more}; such layers share kernels, so change them together."
+
+
+def _time_of(layers: Sequence[LayerTime]) -> tuple[float, Basis]:
+    basis: Basis = "measured" if all(layer.finished for layer in layers) else "lower_bound"
+    return round(sum(layer.seconds for layer in layers), 3), basis
 
 
 def _user_names(nodes: Iterable[str], origins: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
@@ -162,13 +165,5 @@ def _by_op_type(layers: Sequence[LayerTime], op_types: Mapping[str, str]) -> tup
         kinds = sorted({op_types.get(node, unmapped) for node in nodes} or {unmapped})
         rows[label := " + ".join(kinds)].append(layer)
         members[label].update(nodes if len(kinds) == 1 and nodes else [layer.name])
-    ops = (
-        OpCost(
-            label,
-            len(members[label]),
-            round(sum(layer.seconds for layer in own), 3),
-            "measured" if all(layer.finished for layer in own) else "lower_bound",
-        )
-        for label, own in rows.items()
-    )
+    ops = (OpCost(label, len(members[label]), *_time_of(own)) for label, own in rows.items())
     return tuple(sorted((op for op in ops if op.seconds), key=lambda op: -op.seconds))

@@ -89,3 +89,4 @@ def test_the_slowest_layer_goes_by_its_nodes_and_comes_with_those_that_would_tak
 
     assert "was user/bn1 + user/add1 (50 s). 1 more layer of the same ops took 3 s" in explained(layers)
     assert explained(layers[1:]).endswith("was PWN(relu) (9 s).")
+    assert explained((LayerTime("PWN(relu)", "pointwise", 9, 1, False, nodes=("relu",)),)).endswith("(over 9 s).")
