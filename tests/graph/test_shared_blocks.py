@@ -427,3 +427,12 @@ def test_what_is_no_scale_of_the_scores_alone_stays_where_it_is(variant_of, bloc
     pieces = shared(variant_of(proto := stack(*[block] * 3), *SHAPES)).pieces
     assert op_before_softmax(twins_of(pieces)[0]) == "Div"
     assert_right(proto, pieces, tolerance=1e-3)
+
+
+def test_a_division_of_whole_numbers_is_no_scale(variant_of):
+    def block(g, x):
+        whole = g("Cast", g("Mul", norm(g, x), g.floats(3)), to=TensorProto.INT64)
+        scores = g("Div", g("MatMul", whole, g("Transpose", whole, perm=[0, 2, 1])), g.ints(64))
+        return feed_forward(g, g("MatMul", g("Softmax", g("Cast", scores, to=TensorProto.FLOAT)), x))
+
+    assert_right(proto := stack(*[block] * 3), shared(variant_of(proto, *SHAPES)).pieces)

@@ -184,7 +184,7 @@ class _PieceMaker:
             inputs, outputs = values[: len(inputs)], values[len(inputs) :]
         member = kind.member(form, names, join=shared)
         if shared and self.how.weights == "refit":
-            scale_queries(member.nodes, member.scalars, [value.name for value in outputs])
+            scale_queries(member.nodes, member.real_scalars, [value.name for value in outputs])
         narrows = shared and self.how.narrows_weights and not source.is_quantized
         in_fp16 = member.reading_matrices_in_fp16() if narrows else ()
         graph = GraphProto(

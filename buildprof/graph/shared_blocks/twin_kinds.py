@@ -13,6 +13,7 @@ from ..joined_products import SPLIT_SIZES_AS_AN_INPUT, join_products
 from ..model import copy_named
 from ..ops import opset_of, quantizes
 from .canonical_form import Form, content_digest, slot_name
+from .constant_folding import STRUCTURAL_TYPES
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,11 @@ class Member:
     weights: dict[str, list[TensorProto]]  # its own; each is made of these, side by side
 
     @property
-    def scalars(self) -> set[str]:
+    def real_scalars(self) -> set[str]:
         tensors = {it.name: it for it in self.constants} | {name: parts[0] for name, parts in self.weights.items()}
-        return {name for name, it in tensors.items() if it.dims[:] in ([], [1])}
+        return {
+            name for name, it in tensors.items() if it.dims[:] in ([], [1]) and it.data_type not in STRUCTURAL_TYPES
+        }
 
     def reading_matrices_in_fp16(self) -> list[str]:
         """Changes the nodes so that they widen these weights, which must then be stored in FP16."""
