@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from buildprof.graph.ops import op_counts
+from buildprof.graph.ops import listed_ops, op_counts
 from buildprof.graph.structure.recurrences import Recurrence
 from buildprof.graph.variant import Variant
 from buildprof.schema.findings import Bottleneck, Cost, Finding, GrowthPoint, OpCost, Suspect
@@ -115,13 +115,13 @@ def common_module(names: Sequence[str]) -> str:
 
 
 def describe_nodes(variant: Variant, positions: Sequence[int]) -> str:
-    ops = [f"{count} {op_type}" for op_type, count in _op_counts(variant, positions).most_common()]
+    ops = listed_ops(_op_counts(variant, positions).most_common())
     first, last = variant.name_at(min(positions)), variant.name_at(max(positions))
     modules = _modules([variant.name_at(at) for at in positions], 2)
     if len(positions) == 1:
         return f"the node '{first}' ({variant.flow.data_nodes[positions[0]].op_type})"
     place = f"in {' and '.join(modules)}" if modules else f"from '{first}' to '{last}'"
-    return f"{counted(len(positions), 'node')} {place} ({listed(ops, 3).replace(' more', ' other kinds')})"
+    return f"{counted(len(positions), 'node')} {place} ({ops})"
 
 
 def _where(culprit: Culprit) -> str:

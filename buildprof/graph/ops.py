@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from onnx import ModelProto, NodeProto, TensorProto
 
+from buildprof.util.units import counted
+
+_OPS_LISTED = 3
 STANDARD_DOMAINS = ("", "ai.onnx")
 DATA_DEPENDENT_OPS = ("NonZero", "NonMaxSuppression", "Unique", "Compress")  # their inputs' values decide their shapes
 # The inputs whose values decide the shape of an op's output.
@@ -34,6 +37,13 @@ def constant_value(node: NodeProto) -> TensorProto | None:
 def op_counts(nodes: Iterable[NodeProto]) -> Counter[str]:
     """Of nodes that compute something. Whether a constant is a node or an initializer is the exporter's whim."""
     return Counter(op_type for node in nodes if (op_type := node.op_type) != "Constant")
+
+
+def listed_ops(counts: Sequence[tuple[str, int]]) -> str:
+    """The first few op types, each with its count."""
+    first, others = counts[:_OPS_LISTED], len(counts) - _OPS_LISTED
+    rest = f" and {counted(others, 'other kind')}" if others > 0 else ""
+    return ", ".join(f"{count} {op_type}" for op_type, count in first) + rest
 
 
 def opset_of(model: ModelProto) -> int:

@@ -7,9 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from buildprof.util.units import listed
-
 from ..dataflow import Dataflow
+from ..ops import listed_ops
 from .block_layout import weight_behind
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum")
@@ -147,8 +146,7 @@ class _Block:
     def _ops(self, places: Collection[int]) -> str:
         """The uncommon ones first, since they tell the most."""
         counts = Counter(self._nodes[at].op_type for at in sorted(places)).most_common()
-        ops = [f"{count} {op_type}" for op_type, count in sorted(counts, key=lambda it: it[0] in _ORDINARY_OPS)]
-        return listed(ops, 3).replace(" more", " other kinds")
+        return listed_ops(sorted(counts, key=lambda it: it[0] in _ORDINARY_OPS))
 
     def _described(self, stretch: set[int]) -> str:
         module = self._modules[min(stretch)]
