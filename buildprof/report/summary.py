@@ -240,6 +240,8 @@ def _costs(run: Run, delivery: Delivery) -> Iterator[str]:
         yield "The loop matches in onnxruntime, but TensorRT 8.6 miscompiles some: check it with buildprof run."
     if len(delivery.pieces) > 1:
         yield "Run the engines in order, as manifest.json joins them; nothing is fused across a cut."
+    if delivery.shared_blocks:
+        yield "Capture them as one CUDA graph, since launching each can take longer than running it."
     if delivery.cold_seconds and delivery.cold_seconds < _NOTICEABLY_SLOWER * delivery.build_seconds:
         yield "The timing cache was warm, but by the estimate that saved little."
     elif delivery.warm_timing_cache:

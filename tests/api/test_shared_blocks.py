@@ -205,6 +205,10 @@ def test_matrices_in_16_bits_are_delivered_and_bound_as_such(stand_in, tmp_path,
     assert (result.report["result"]["check"]["status"], types) == ("matches", {"float16"})
 
 
+def test_the_report_advises_a_cuda_graph(by_inputs):
+    assert "one CUDA graph" in (by_inputs.folder / "report.md").read_text()
+
+
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_a_baseline_has_no_deadline_and_its_engine_is_kept(tmp_path, monkeypatch, interrupted):
     def run(scheduler, to_its_end=Scheduler.run):
