@@ -168,7 +168,7 @@ class Case:
             variant = Variant(*self._loaded, scratch)
             rest = variant.subgraph(set(range(len(variant.flow))).difference(variant.positions_of(nodes)))
             save_model(rest.model, out / "model.onnx")
-        shapes = shape_flags({name: it.points for name, it in rest.profiles[0].items() if not it.fixed})
+        shapes = shape_flags({name: it.points for name, it in rest.profiles[0].items()})
         plain_by = "polygraphy" if self.plain_by == "baseline" else self.plain_by
         return replace(self, model=out / "model.onnx", out=out, shapes=shapes, plain_by=plain_by)
 
