@@ -69,7 +69,7 @@ def blame(
 
 
 def slowest_and_its_like(layers: Sequence[LayerTime], op_types: Mapping[str, str]) -> list[LayerTime]:
-    """The first layer of a kind pays for kernels that the others reuse, so without it the next would pay."""
+    """The first layer of a kind may pay for kernels that the others reuse; without it, the next would."""
 
     def kind(layer: LayerTime) -> object:
         ops = sorted(op_types.get(node, "") for node in _paying(layer, op_types))
@@ -88,7 +88,7 @@ def _about_the_slowest(
     if not others:
         return text
     more = f"{counted(len(others), 'more layer')} of the same ops took {figure(*_time_of(others))}"
-    return f"{text} {more}; such layers share kernels, so change them together."
+    return f"{text} {more}; such layers may share kernels, so change them together."
 
 
 def _time_of(layers: Sequence[LayerTime]) -> tuple[float, Basis]:
