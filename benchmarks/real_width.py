@@ -20,9 +20,8 @@ from filelock import FileLock
 from .classic import Case, print_claims, print_table, shape_flags
 from .running import header, row
 
-LAYERS = {"llama1b_kv": 16, "vit_large": 24, "smollm_kv": 30, "dit": 20}
-LAYERS |= dict.fromkeys(("gpt2_medium", "whisper_encoder", "dinov2_large", "t5_encoder"), 24)
-CONFIRMED = ("llama1b_kv", "vit_large", "smollm_kv", "dit")
+CONFIRMED = {"llama1b_kv": 16, "vit_large": 24, "smollm_kv": 30, "dit": 20}
+LAYERS = CONFIRMED | dict.fromkeys(("gpt2_medium", "whisper_encoder", "dinov2_large", "t5_encoder"), 24)
 BUDGETS_TO_A_DEADLINE = 5
 RECIPES_AT_ONCE = 2  # beside a dozen other builds, one takes twice as long
 JOBS = ("--jobs", 3)

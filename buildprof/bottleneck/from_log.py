@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from buildprof.buildlog.names import UNNAMED_LAYER
 from buildprof.graph.model import Model
 from buildprof.schema.findings import Bottleneck, Cost, OpCost
 from buildprof.schema.timeline import TACTIC_WORK, WORK_NAMES, LayerTime, Timeline
@@ -21,7 +22,6 @@ _SEPARATORS = re.compile(r"[\s,()\[\]{}'\"|]+|\.\.\.")
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WEIGHT_CARRIERS = ("Constant", "Identity")
 _LONGEST_NAME = 120
-_UNNAMED = "(Unnamed Layer*"
 
 
 def nodes_named_in(text: str, names: Container[str]) -> list[str]:
@@ -75,7 +75,8 @@ def slowest_and_its_like(layers: Sequence[LayerTime], op_types: Mapping[str, str
         ops = sorted(op_types.get(node, "") for node in _paying(layer, op_types))
         return (layer.work, ops) if ops else layer.name
 
-    return [layer for layer in layers if kind(layer) == kind(layers[0])]
+    of_the_slowest = kind(layers[0])
+    return [layer for layer in layers if kind(layer) == of_the_slowest]
 
 
 def _about_the_slowest(
@@ -83,7 +84,8 @@ def _about_the_slowest(
 ) -> str:
     slowest, *others = slowest_and_its_like(layers, op_types)
     nodes = _user_names(_paying(slowest, op_types), origins)
-    name = " + ".join(nodes) if nodes and _UNNAMED in slowest.name and slowest.work != "reformat" else slowest.name
+    is_unnamed = UNNAMED_LAYER.search(slowest.name) and slowest.work != "reformat"
+    name = " + ".join(nodes) if nodes and is_unnamed else slowest.name
     text = f"The slowest layer was {shortened(name, _LONGEST_NAME)} ({figure(*_time_of([slowest]))})."
     if not others:
         return text

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from .grammar import is_foreign
 
 _REFORMAT = re.compile(r"Optimizer Reformat\((?:<in> -> )?(.*?)(?: -> <out>)?\)", re.DOTALL)
-_UNNAMED = re.compile(r"\(Unnamed Layer\* (\d{1,9})\) \[\w+\]")
+UNNAMED_LAYER = re.compile(r"\(Unnamed Layer\* (\d{1,9})\) \[\w+\]")
 _JOINS = re.compile(r" \+ | \|\| |, |\.\.\.")
 # What TensorRT, and the worker, add to a name for a layer or tensor that they derive from it.
 _PREFIX = re.compile(r"PWN\(|(?:reshape|squeeze|unsqueeze|shuffle)_(?:node_)?(?:before|after)_|node_of_")
@@ -46,7 +46,7 @@ def _parts(layer: str, owners: Mapping[str, str]) -> Iterator[str | int]:
     for part in [layer] if layer in owners else _JOINS.split(layer):
         if node := _owner(part, owners):
             yield node
-        elif unnamed := _UNNAMED.search(part):
+        elif unnamed := UNNAMED_LAYER.search(part):
             yield int(unnamed[1])
 
 

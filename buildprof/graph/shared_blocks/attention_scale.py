@@ -10,6 +10,7 @@ from collections.abc import Collection, Container
 
 from onnx import NodeProto, helper
 
+from ..index import GraphIndex
 from ..ops import quantizes
 
 
@@ -18,7 +19,7 @@ def scale_queries(nodes: list[NodeProto], scalars: Container[str], outputs: Coll
     if not any(node.op_type == "Softmax" for node in nodes):
         return
     uses = Counter([*outputs, *(name for node in nodes for name in node.input)])
-    writers = {name: node for node in nodes for name in node.output}
+    writers = GraphIndex(nodes).writers  # kept up to date below
     for scaling in [node for node in nodes if node.op_type in ("Mul", "Div")]:
         scores, scale = scaling.input
         if scaling.op_type == "Mul" and scores in scalars:

@@ -87,19 +87,18 @@ def _follow_up(step: Step, last: Attempt, seen: Evidence) -> Answer:
 
 def _faster(step: Step, seen: Evidence) -> Answer:
     """Further tries at a chain that runs faster, for as long as each does."""
-    best, own = seen.best, seen.attempts_of(step)
+    best, last = seen.best, seen.attempts_of(step)[-1]
     how = best.plan.transform(ShareBlocks) if best else None
     assert best and best.check and how
-
-    last, narrow = own[-1], replace(step, name=f"{step.name}, no mixed precision", one_precision=True)
     if last is not best and (last.outcome != "wrong" or last.plan.settings == best.plan.settings):
         return ()
-    larger = with_larger_pieces(best, how, seen)
+    base, larger = best.plan.transforms[:-1], with_larger_pieces(best, how, seen)
+    narrow = replace(step, name=f"{step.name}, no mixed precision", one_precision=True)
     if last is best and kept_fp32(best, seen) and seen.plan_for(narrow, ()).settings != best.plan.settings:
-        return [_proposal(narrow, best.plan.transforms[:-1], larger or how, seen, goes_on=False)]
+        return [_proposal(narrow, base, larger or how, seen, goes_on=False)]
     if larger is None:
         return ()
-    proposal = _proposal(step, best.plan.transforms[:-1], larger, seen, goes_on=False)
+    proposal = _proposal(step, base, larger, seen, goes_on=False)
     return [dataclasses.replace(proposal, plan=dataclasses.replace(best.plan, transforms=proposal.plan.transforms))]
 
 
