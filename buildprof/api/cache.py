@@ -20,7 +20,7 @@ def cache_contents(*, clear: bool = False) -> dict[str, Any]:
         "timing_files": files_in(home),
     }
     held = {name: {"count": len(files), "bytes": _size(files)} for name, files in groups.items()}
-    for path in (path for files in groups.values() for path in files) if clear else ():
+    for path in (*entries, *groups["timing_files"]) if clear else ():
         path.unlink(missing_ok=True)
     return {"folder": str(home), "limit_bytes": cache.limit, "usable": not cache.is_open_to_all, **held}
 

@@ -36,7 +36,7 @@ from buildprof.validate.user_inputs import Sample, read_samples
 from .active_run import ActiveRun, start_run
 from .again import request_digest, standing_result
 from .diagnose_job import diagnose_job
-from .known_plan import KnownPlan
+from .known_plan import KnownPlan, known_builder
 from .report import open_run
 from .result import Result
 from .searching import search
@@ -129,6 +129,7 @@ def diagnose(
         baseline=baseline,
         tolerance=tolerance,
         cold=cold,
+        known_builder=lambda model: None if cold else known_builder(request.result(), model),
     ) as (job, workers, findings):
         samples = read_samples(job.model, job.profiles, inputs, start.test_run.test_file)
         if out is None:
@@ -149,7 +150,7 @@ def diagnose(
             validator = Validator(
                 run, samples, tolerance, LatencyOptions(start.test_run.iterations, start.test_run.cuda_graph)
             )
-            outcome = _search(run, start, validator, samples, real_weights=real_weights)
+            outcome = _search(run, start, validator, samples, request.result(), real_weights=real_weights)
             if start.engine:
                 save_as_the_command_asked(run, start.engine, may_replace=replace_engine or overwrite)
             run.journal.emit(RunFinished(outcome))
@@ -159,7 +160,13 @@ def diagnose(
 
 
 def _search(
-    run: ActiveRun, start: StartingPoint, validator: Validator, samples: Sequence[Sample], *, real_weights: bool
+    run: ActiveRun,
+    start: StartingPoint,
+    validator: Validator,
+    samples: Sequence[Sample],
+    request: str,
+    *,
+    real_weights: bool,
 ) -> Outcome:
     steps, reporter, deadline = start.strategy.steps, Reporter(run.journal.emit), run.job.deadline or math.inf
     if run.job.options.always_locate and not any(facts_of(step).only_explains for step in steps):
@@ -183,7 +190,7 @@ def _search(
         return outcome
     if known and seen.best and outcome == "built":
         with reporter.dispensable("Remembering the plan"):
-            known.remember(seen.best)
+            known.remember(seen.best, request)
     if found := seen.diagnosis:
         with reporter.dispensable("Writing culprit.onnx"):
             problem = Problem(found.variant, found.result, found.bottleneck, found.blamed)

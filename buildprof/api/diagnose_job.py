@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,10 +14,12 @@ from typing import Any
 from buildprof.executor.pool_protocol import Pool
 from buildprof.executor.worker_pool import Workers
 from buildprof.graph.io.load import load_model
+from buildprof.graph.model import Model
 from buildprof.graph.simplify.simplifiers import SIMPLIFIERS
 from buildprof.schema.findings import Finding
 from buildprof.schema.options import Options
 from buildprof.schema.traits import traits_of
+from buildprof.schema.trials import BuilderInfo
 from buildprof.search.job import Job, end_of_building
 from buildprof.search.strategy import ALLOWABLE
 from buildprof.util.errors import InputError, suggest
@@ -51,6 +53,7 @@ def diagnose_job(
     baseline: bool = False,
     tolerance: float | None = None,
     cold: bool = False,
+    known_builder: Callable[[Model], BuilderInfo | None] = lambda model: None,
 ) -> Iterator[tuple[Job, Pool[Any], list[Finding]]]:
     """With its workers, which are closed afterwards, and what there is to say about its inputs."""
     around = current_surroundings()
@@ -76,7 +79,8 @@ def diagnose_job(
         if company and start.model != company.models[0]:  # a head start for each would take the machine's memory
             workers.builder(started_by)
         most_memory = memory_limit(memory)
-        references = stack.enter_context(head_start(model, profiles, workers, jobs or jobs_on_a_gpu(), most_memory))
+        early = head_start(model, profiles, workers, jobs or jobs_on_a_gpu(), most_memory, known_builder(model))
+        references = stack.enter_context(early)
         builder = workers.builder(started_by)
         options = Options(
             builder,

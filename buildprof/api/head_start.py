@@ -18,6 +18,7 @@ from buildprof.graph.reference.references import References
 from buildprof.graph.scratch import Scratch
 from buildprof.graph.structure.block_layout import layout_of
 from buildprof.schema.shapes import Profile
+from buildprof.schema.trials import BuilderInfo
 from buildprof.search.skip_reasons import has_compiled_blocks
 from buildprof.util.subprocess_call import Subprocess
 
@@ -26,9 +27,12 @@ _WORKERS_FOR_SHARING = 4  # for the user's build, a block, the stem and the head
 
 @contextlib.contextmanager
 def head_start(
-    model: Model, profiles: tuple[Profile, ...], workers: Pool[Any], jobs: int, memory: int
+    model: Model, profiles: tuple[Profile, ...], workers: Pool[Any], jobs: int, memory: int, known: BuilderInfo | None
 ) -> Iterator[References]:
-    """No run folder is claimed until there is a builder, so the reference goes into a temporary one."""
+    """No run folder is claimed until there is a builder, so the reference goes into a temporary one.
+
+    `known` is the builder that has left this architecture's compiled pieces in the cache.
+    """
     references = References()
     if workers.has_a_builder():
         yield references
@@ -41,10 +45,14 @@ def head_start(
 
         def work() -> None:
             with contextlib.suppress(Exception):  # the run does again whatever fails here, and reports it
-                if has_compiled_blocks(layout_of(Dataflow(model))):
+                if known:
+                    workers.start_to_refit(min(jobs, _WORKERS_FOR_SHARING), known)
+                elif has_compiled_blocks(layout_of(Dataflow(model))):
                     workers.keep_ready(min(jobs, _WORKERS_FOR_SHARING) - workers.has_a_builder())
-                    scratch.check_inputs(model, check_points(model, profiles))
-                    subproc.close()
+                else:
+                    return
+                scratch.check_inputs(model, check_points(model, profiles))
+                subproc.close()
 
         threading.Thread(target=work, daemon=True).start()
         yield references

@@ -10,11 +10,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from buildprof.graph.digests import architecture_digest
+from buildprof.graph.model import Model
 from buildprof.report.summary import ADVICE_ON_A_CULPRIT
 from buildprof.schema.events import Blamed, Found
 from buildprof.schema.findings import Bottleneck, Finding
 from buildprof.schema.settings import Settings
-from buildprof.schema.trials import BuildInput, Trial, TrialResult
+from buildprof.schema.trials import BuilderInfo, BuildInput, Trial, TrialResult
 from buildprof.search.attempts import Attempt, Proposal
 from buildprof.search.passes import import_all
 from buildprof.search.scheduler import Scheduler
@@ -45,6 +47,17 @@ class _Won(Struct, frozen=True):
     explained: tuple[str, TrialResult] | None  # the build that the bottleneck is about, with its label
 
 
+def known_builder(request: str, model: Model) -> BuilderInfo | None:
+    """The one that last answered this request for this architecture, if its plan then needs nothing compiled."""
+    return (
+        Cache.of_the_user().get(_builder_entry(request, architecture_digest(model)), BuilderInfo) if request else None
+    )
+
+
+def _builder_entry(request: str, architecture: str) -> str:
+    return entry_name("builder", request, architecture)
+
+
 @dataclass(frozen=True)
 class KnownPlan:
     run: ActiveRun
@@ -58,7 +71,7 @@ class KnownPlan:
         model = (self.run.journal.run.start.model.architecture, job.profiles, content_of(it.settings))
         return entry_name("plan", model, asked, self.steps, builder_identity(it.builder), it.traits)
 
-    def remember(self, winner: Attempt) -> None:
+    def remember(self, winner: Attempt, request: str) -> None:
         """The user's own build needs no remembering: it is what a search begins with."""
         record, plan = self.run.journal.run, winner.plan
         if winner.is_the_users or not winner.made:
@@ -79,6 +92,8 @@ class KnownPlan:
             (own.start.label, own.result) if own else None,
         )
         self.cache.put(self._name, won)
+        if all(it.build_input.weightless_digest for it in winner.pieces):
+            self.cache.put(_builder_entry(request, record.start.model.architecture), record.start.builder)
 
     def repeat(self, store: ModelStore, validator: Validator) -> Scheduler | None:
         """None unless a plan is known, and has again given engines that pass their check and fit the budget."""

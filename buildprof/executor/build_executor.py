@@ -310,8 +310,8 @@ class BuildExecutor:
         }
         reply = child.ask(request, memory=self._memory, watch=watch)
         watch.resume()
-        if reply.status != "done" or "error" in reply.value:
-            child.kill()  # after a failure, the builder's state cannot be trusted
+        if reply.status != "done" or ("error" in reply.value and reply.value.get("parsed", True)):
+            child.kill()  # after a failure, the builder's state cannot be trusted; a parser's refusal never reached it
         result = watch.result(number, reply, self._memory)
         if trial.role == "probe" and result.status in ("built", "timeout", "stopped"):
             with contextlib.suppress(OSError):  # Windows frees a killed worker's files a moment after it has gone

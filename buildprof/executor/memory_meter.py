@@ -56,8 +56,10 @@ class MemoryMeter:
         self._reading = _Reading(-math.inf, Memory(0, 0), Memory(0, 0))
         self._measuring = threading.Lock()
 
-    def note_started(self, worker: Child, gpus: Sequence[GpuAtStart], started_workers: int) -> None:
-        """`gpus` is empty for a builder that needs none."""
+    def note_started(
+        self, worker: Child, gpus: Sequence[GpuAtStart], started_workers: int, can_build: bool = True
+    ) -> None:
+        """`gpus` is empty for a builder that needs none. One that has yet to load its builder will grow."""
         with self._measuring:
             if not self.has_measured:
                 self.integrated = any(gpu.integrated for gpu in gpus)
@@ -65,7 +67,8 @@ class MemoryMeter:
                 self._free_without_us = {it.uuid: it.free_before for it in gpus if it.free_before is not None}
             self._worker_on_host = max(self._worker_on_host, worker.memory(), 1)
             if self._gpus and gpus:
-                self._context = min(self._context, self._context_of(worker, gpus[0].uuid, started_workers))
+                context = self._context_of(worker, gpus[0].uuid, started_workers) if can_build else ASSUMED_CONTEXT
+                self._context = min(self._context, context)
             self._measure()
             self.has_measured = True
 

@@ -28,6 +28,7 @@ from .memory_meter import ASSUMED_CONTEXT, GpuAtStart, MemoryMeter, how_many_fit
 _WORKER = Path(buildprof.trt_worker.__file__).with_name("__main__.py")
 _KINDS = {"auto": ("tensorrt", "rtx"), "tensorrt": ("tensorrt",), "rtx": ("rtx",)}
 _ALIASES = {"classic": "tensorrt", "tensorrt-rtx": "rtx", "tensorrt_rtx": "rtx"}
+_KNOWN_ONLY_TO_A_BUILDER = ("lacks", "tactic_sources", "default_tactic_sources")
 _START_SECONDS = 300
 _SHARE_OF_FREE_MEMORY = 0.9
 _ASSUMED_WORKER = {"tensorrt": 5 << 30, "rtx": 1 << 29}  # host memory, until one has been measured
@@ -90,7 +91,12 @@ class NoBuilder(InputError):
 @dataclass
 class _Started:
     memory: int  # when it had just started
+    has_a_builder: bool
     has_compiled: bool = False
+
+    @property
+    def warmth(self) -> tuple[bool, bool]:
+        return self.has_compiled, self.has_a_builder
 
 
 class Workers:
@@ -122,19 +128,20 @@ class Workers:
         self._on_other_gpus: dict[int, Workers] = {}
         self._meter = MemoryMeter(self._living)
         self._first_kind = _KINDS[kind][0]
+        self._described: Future[None] = Future()  # by any worker, which may be before the first has started
         self._found = self._starter.submit(self._arrive, lambda: self._find(_KINDS[kind]))
 
     def builder(self, until: float) -> BuilderInfo:
         """What the builder is, once it has started."""
-        if not wait_for_any([self._found], until - time.monotonic()):
+        if not wait_for_any([self._found, self._described], until - time.monotonic()):
             raise InputError("The deadline passed before the builder had started. Give a longer --deadline.")
-        self._found.result()
+        (self._described if self._described.done() else self._found).result()
         assert self._info
         return self._info
 
     def has_a_builder(self) -> bool:
         """Whether the first worker has started, or failed to."""
-        return self._found.done()
+        return self._found.done() or self._described.done()
 
     def on_gpu(self, index: int) -> Workers:
         """The pool for another of the builder's GPUs, started when it is first asked for."""
@@ -164,7 +171,7 @@ class Workers:
             raise NoBuilder(f"The builder cannot start: {last}.", last)
         raise NoBuilder(f"No builder can be used: {'; '.join(map(str, failures))}. {_HOW_TO_INSTALL}", last)
 
-    def _start(self, kind: str, if_gpu_has: int = 0) -> Child:
+    def _start(self, kind: str, if_gpu_has: int = 0, like: BuilderInfo | None = None) -> Child:
         python = self._choice.python or sys.executable
         with self._lock:
             if self._closed:
@@ -175,18 +182,32 @@ class Workers:
                 raise InputError(f"Cannot run {python}: {error.strerror}. Give --builder-python a Python.") from None
             self._children = [*(other for other in self._children if other.alive), child]
         request = {"job": "start", "kind": kind, "targets": self._choice.targets, "plugins": self._choice.plugins}
-        reply = child.ask({**request, "if_gpu_has": if_gpu_has}, _START_SECONDS)
+        abilities = like and {name: getattr(like, name) for name in _KNOWN_ONLY_TO_A_BUILDER}
+        reply = child.ask({**request, "if_gpu_has": if_gpu_has, "abilities": abilities}, _START_SECONDS)
         if reply.status != "done":
             child.kill()
             reason = reply.error or f"{python} had not started a builder after {reply.seconds:.0f} s"
             raise WorkerFailed(reason, reply.obstacle)
-        memory = child.memory()
+        info, memory = msgspec.convert(reply.value, BuilderInfo), child.memory()
+        if like and info != like:
+            child.kill()
+            raise WorkerFailed("it is not the builder that was expected")
         with self._lock:
-            self._started = {it: known for it, known in self._started.items() if it.alive} | {child: _Started(memory)}
+            self._started = {it: known for it, known in self._started.items() if it.alive} | {
+                child: _Started(memory, not like)
+            }
             count = len(self._started)
-        self._meter.note_started(child, msgspec.convert(reply.value["builds_on"], list[GpuAtStart]), count)
-        self._info = msgspec.convert(reply.value, BuilderInfo)
+        self._meter.note_started(child, msgspec.convert(reply.value["builds_on"], list[GpuAtStart]), count, not like)
+        with self._lock:
+            self._info = info
+            if like and not self._described.done():
+                self._described.set_result(None)
         return child
+
+    def start_to_refit(self, count: int, like: BuilderInfo) -> None:
+        with self._lock:
+            for place in range(0 if self._closed else count):
+                self._start_another(place, like)
 
     def _start_early(self, place: int) -> Child:
         """Before it is known which builder there is, or what the GPU has free. The worker looks at that itself."""
@@ -197,8 +218,12 @@ class Workers:
             raise WorkerFailed("it was started too early")
         return self._start(self._info.kind, if_gpu_has)
 
-    def _start_another(self, early_place: int = 0) -> None:
+    def _start_another(self, early_place: int = 0, like: BuilderInfo | None = None) -> None:
+        """One that is `like` a known builder loads its own only if it has to, and starts in a fraction of the time."""
+
         def start() -> Child:
+            if like:
+                return self._start(like.kind, _MARGIN * early_place * ASSUMED_CONTEXT, like)
             if early_place:
                 return self._start_early(early_place)
             if not self._info:
@@ -206,7 +231,7 @@ class Workers:
             return self._start(self._info.kind if self._info else self._first_kind)
 
         self._starting += 1
-        self._starter.submit(self._arrive, start, was_a_guess=bool(early_place))
+        self._starter.submit(self._arrive, start, was_a_guess=bool(early_place or like))
 
     def _arrive(self, start: Callable[[], Child], was_a_guess: bool = False) -> None:
         """A failure goes to a job only if no other worker is on its way to that job."""
@@ -267,13 +292,13 @@ class Workers:
         with self._lock:
             self._idle = [it for it in self._idle if it.alive]
             if self._idle:
-                child = min(self._idle, key=lambda it: self._started[it].has_compiled != to_compile)
+                child = (max if to_compile else min)(self._idle, key=lambda it: self._started[it].warmth)
                 self._idle.remove(child)
                 self._hand_over(child, taker)
             else:
                 self._waiting.append(taker)
                 if len(self._waiting) > self._starting:
-                    self._start_another()
+                    self._start_another(like=None if to_compile else self._info)
         return taker
 
     def keep_ready(self, count: int) -> None:

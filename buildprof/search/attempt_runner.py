@@ -19,6 +19,7 @@ from .build_pace import clearly_past
 from .builds import builds_for
 from .services import Services
 
+_REFITTED_BYTES_WORTH_A_WORKER = 1 << 30
 _ENDINGS: dict[str, Ending] = {"failed": "failed", "crashed": "failed", "out_of_memory": "out_of_memory"}
 
 
@@ -161,8 +162,9 @@ class AttemptRunner:
         attempt.made = made
         need = executor.need(max(piece.build_input.weight_bytes for piece in made.pieces))
         fit = how_many_fit(need, executor.room())
-        compiles = sum(not build.after for build in attempt.builds)  # a refit is not worth starting a worker for
-        attempt.jobs = max(1, int(min(options.jobs_for(compiler_bound=attempt.proposal.compiler_bound), compiles, fit)))
+        refitted = sum(it.piece.build_input.weight_bytes for it in attempt.builds if it.after)
+        wanted = max(sum(not it.after for it in attempt.builds), refitted // _REFITTED_BYTES_WORTH_A_WORKER)
+        attempt.jobs = max(1, int(min(options.jobs_for(compiler_bound=attempt.proposal.compiler_bound), wanted, fit)))
         return made
 
     def _hear_the_builds(self) -> None:

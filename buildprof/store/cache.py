@@ -26,9 +26,9 @@ from buildprof.util.files import replacing
 from buildprof.util.units import parse_size
 
 T = TypeVar("T")
-EntryKind = Literal["engine", "plan"]
+EntryKind = Literal["engine", "plan", "builder"]
 DEFAULT_LIMIT = 10 << 30
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(engine|plan)(\.\d+-\d+\.partial)?")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(engine|plan|builder)(\.\d+-\d+\.partial)?")
 _DIGEST_LINE_BYTES = 65
 _LONGEST_FACTS = 64 << 20
 _CHUNK_BYTES = 4 << 20

@@ -34,7 +34,7 @@ class Jobs:
 
     def handle(self, request: Message) -> Any:
         if request["job"] == "start":
-            return self._start(request["kind"], request["targets"], request["plugins"], request.get("if_gpu_has", 0))
+            return self._start(request)
         if request["job"] != "refit":
             self._refits.unload()
         if request["job"] == "inspect":
@@ -43,13 +43,21 @@ class Jobs:
             from .run import run_engines
 
             return run_engines(self._trt, self._logger, self._log, request)
+        job = self._refits.refit if request["job"] == "refit" else functools.partial(self._build, self._builder)
         with self._log.writing_to(request["log"], request.get("pauses")):
-            if request["job"] == "refit":
-                return self._refits.refit(request)
-            return self._build(request)
+            return job(request)
 
-    def _start(self, kind: str, targets: list[str], plugins: list[str], if_gpu_has: int) -> Message:
-        """Pay the builder's start-up, and say what it can do. `if_gpu_has` is free memory, apart from the host's."""
+    @functools.cached_property
+    def _builder(self) -> Any:
+        """One for life: classic TensorRT takes seconds and gigabytes to load its kernel library for each new one."""
+        return self._trt.Builder(self._logger)
+
+    def _start(self, request: Message) -> Message:
+        """Say what the builder can do. Told its `abilities`, it leaves the builder's start-up to a first build.
+
+        `if_gpu_has` is free memory, apart from the host's.
+        """
+        kind, targets, if_gpu_has = request["kind"], request["targets"], request.get("if_gpu_has", 0)
         trt = self._trt = import_builder(kind)
         gpus = visible_gpus()
         gpu = next(iter(gpus), None)
@@ -64,13 +72,9 @@ class Jobs:
         self._refits = Refits(trt, self._logger, self._log)
         if hasattr(trt, "init_libnvinfer_plugins"):
             trt.init_libnvinfer_plugins(self._logger, "")
-        # One builder for life: classic TensorRT loads its kernel library again for each new one.
-        self._builder = trt.Builder(self._logger)
-        for plugin in plugins:
+        for plugin in request["plugins"]:
             self._load_plugin(plugin)
-        config = self._builder.create_builder_config()
-        self._lacks = configure.missing_settings(trt, config, times_tactics=kind == "tensorrt")
-        bits = configure.tactic_source_bits(trt)
+        abilities = self._abilities = request.get("abilities") or self._ask_the_builder(kind)
         unfit_gpu = _why_the_gpu_will_not_do(gpu, self._targets)
         needs_numpy = not (unfit_gpu or importlib.util.find_spec("numpy"))
         return {
@@ -94,7 +98,13 @@ class Jobs:
             "cannot_run": f"{sys.executable} has no numpy" if needs_numpy else unfit_gpu,
             "needs_numpy": needs_numpy,
             "cancels": hasattr(trt, "IProgressMonitor"),
-            "lacks": self._lacks,
+            **abilities,
+        }
+
+    def _ask_the_builder(self, kind: str) -> Message:
+        config, bits = self._builder.create_builder_config(), configure.tactic_source_bits(self._trt)
+        return {
+            "lacks": configure.missing_settings(self._trt, config, times_tactics=kind == "tensorrt"),
             "tactic_sources": list(bits),
             "default_tactic_sources": [name for name, bit in bits.items() if config.get_tactic_sources() & bit],
         }
@@ -109,9 +119,9 @@ class Jobs:
         if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
             self._builder.get_plugin_registry().load_library(path)
 
-    def _build(self, request: Message) -> Message:
-        trt, builder, log = self._trt, self._builder, self._log
-        settings = {name: value for name, value in request["settings"].items() if name not in self._lacks}
+    def _build(self, builder: Any, request: Message) -> Message:
+        trt, log, lacks = self._trt, self._log, self._abilities["lacks"]
+        settings = {name: value for name, value in request["settings"].items() if name not in lacks}
         cpu_before = time.process_time()
         network = builder.create_network(configure.network_flags(trt, settings))
         parser = trt.OnnxParser(network, self._logger)

@@ -2,9 +2,11 @@
 
 import importlib.util
 import math
+import threading
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from buildprof.executor import memory_meter, worker_pool
 from buildprof.executor.worker_pool import BuilderChoice, Workers
@@ -95,3 +97,18 @@ def test_stopping_idle_workers_leaves_the_busy_one(pool):
     pool.stop_idle()
     eventually(lambda: not pool._starting and pool._living() == [busy])
     assert pool.take().result().alive
+
+
+def test_workers_that_only_refit_answer_for_the_builder_if_it_is_the_one_expected(pool, monkeypatch):
+    known, find = pool.builder(math.inf), Workers._find
+    held = threading.Event()
+    monkeypatch.setattr(Workers, "_find", lambda self, kinds: held.wait(120) and find(self, kinds))
+    with closing(Workers(BuilderChoice("rtx"))) as second:
+        try:
+            second.start_to_refit(1, replace(known, version="0.1"))
+            eventually(lambda: second._starting == 1)
+            assert not second.has_a_builder()
+            second.start_to_refit(1, known)
+            assert second.builder(math.inf) == known and second.take().result(60).alive
+        finally:
+            held.set()

@@ -11,6 +11,7 @@ from buildprof.examples.catalogue import plain_transformer
 from buildprof.examples.patterns import LENGTH, WIDTH
 from buildprof.graph.fp16.broken_nodes import kept_in_fp32, nodes_to_keep
 from buildprof.graph.fp16.converter import Fp16Converter
+from buildprof.graph.fp16.kept_layers import nodes_a_builder_would_break
 from buildprof.graph.rewrites.apply import rewritten
 from buildprof.graph.scratch import TransformError
 from buildprof.graph.variant import Variant
@@ -278,3 +279,28 @@ def test_a_builder_with_the_flag_is_told_to_keep_in_every_twin_what_one_needs(va
     assert [built[name] for name in twin.fp32_layers] == ["Softmax"]
     settings = with_layers_in_fp32(Settings(fp16=True), twin.fp32_layers)
     assert settings.precision_constraints == "obey" and dict(settings.layer_precisions) == {twin.fp32_layers[0]: "fp32"}
+
+
+def test_a_builder_is_kept_from_narrowing_squares_and_angles_but_not_attention(variant_of):
+    proto = parse(
+        """g (float[4, 8] x, int64[4, 1] positions, bool[4, 8] seen) => (float[4, 8] y)
+        <float two = {2}, float tiny = {1e-6}, float lowest = {-3e38}, float zero = {0},
+         float[1, 8] rates = {1, 2, 3, 4, 5, 6, 7, 8}, float[8] gain = {1, 2, 3, 4, 5, 6, 7, 8}> {
+            squares = Pow(x, two)
+            mean = ReduceMean<axes = [-1]>(squares)
+            safe = Add(mean, tiny)
+            root = Sqrt(safe)
+            normal = Div(x, root)
+            places = Cast<to = 1>(positions)
+            angles = MatMul(places, rates)
+            table = Cos(angles)
+            turned = Mul(normal, table)
+            mask = Where(seen, zero, lowest)
+            scores = Add(turned, mask)
+            shares = Softmax(scores)
+            y = LayerNormalization(shares, gain)
+        }"""
+    )
+    model = variant_of(proto).model
+    kept = [model.nodes[name].output[0] for name in nodes_a_builder_would_break(model)]
+    assert kept == ["squares", "mean", "safe", "root", "normal", "places", "angles", "table"]

@@ -103,6 +103,9 @@ class ClusterWorkers:
     def keep_ready(self, count: int) -> None:
         """The nodes keep their own builders warm."""
 
+    def start_to_refit(self, count: int, like: BuilderInfo) -> None:
+        """The nodes refit nothing."""
+
     def stop_idle(self) -> None:
         """None is on this machine."""
 

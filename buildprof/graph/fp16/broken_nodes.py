@@ -75,8 +75,8 @@ def nodes_to_keep(
 def kept_in_fp32(nodes: Sequence[str], model: Model) -> Finding:
     names = listed([f"'{name}' ({model.nodes[name].op_type})" for name in nodes], 12)
     message = (
-        f"{counted(len(nodes), 'node')} had to stay in FP32, since FP16 has too little range or too few digits for the "
-        f"inputs that were tried: {names}. The recipe lists them all, as kept_in_fp32."
+        f"FP16 has too little range or too few digits for {counted(len(nodes), 'node')}, so those stay in FP32: "
+        f"{names}. The recipe lists them all, as kept_in_fp32."
     )
     return Finding("fp16_nodes_kept", message, "note")
 

@@ -6,8 +6,19 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from ..model import Model
+from ..shapes.tensor_table import without_stale_shapes
 from ..variant import Piece
 from ..walk import all_nodes
+from .conversion import types_in
+from .unsafe_nodes import unsafe_for_a_builder
+
+
+def nodes_a_builder_would_break(model: Model) -> tuple[str, ...]:
+    """Known from the graph alone, so that no build is spent on finding them."""
+    proto = without_stale_shapes(model).with_weights_as_inputs()
+    found = unsafe_for_a_builder(proto, types_in(proto))
+    return model.user_names(name for name in model.nodes if name in found)
 
 
 def with_fp32_layers(pieces: Sequence[Piece], user_nodes: Collection[str]) -> Sequence[Piece]:

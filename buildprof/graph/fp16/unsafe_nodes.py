@@ -65,6 +65,25 @@ def unsafe_nodes(
     )
 
 
+def unsafe_for_a_builder(model: ModelProto, types: Mapping[str, TypeProto]) -> set[str]:
+    """Sums of squares and angles, with the tables of positions around those. A builder's FP16 flag narrows them too.
+
+    Trained decoders overflow in the first. A builder's own normalization layers compute in FP32 already.
+    """
+    nodes, constants = list(model.graph.node), _float_constants(model)
+    in_range = {name: it for name, it in constants.items() if not exceeds_fp16(it)}  # a mask's are clamped instead
+    needing_digits, bookkeeping = _needing_digits(nodes, types), _bookkeeping(model, types, constants)
+    found = _out_of_range(nodes, types, in_range, ()) | needing_digits
+    for order, near, far in ((nodes, reads, writes), (nodes[::-1], writes, reads)):
+        joined: set[str] = set()
+        for node in order:
+            if node.name in needing_digits or (node.name in bookkeeping and not joined.isdisjoint(near(node))):
+                found.add(node.name)
+                joined.update(it for it in far(node) if is_float(types.get(it)))
+    computing = (it for it in nodes if it.op_type != "Constant" and any(map(is_float, map(types.get, writes(it)))))
+    return found.intersection(it.name for it in computing)
+
+
 def _float_constants(model: ModelProto) -> dict[str, NDArray[Any]]:
     """A ConstantOfShape is listed with its one value."""
     values = {it.name: numpy_helper.to_array(it) for it in model.graph.initializer if it.data_type == TensorProto.FLOAT}

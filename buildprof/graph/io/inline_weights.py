@@ -1,8 +1,8 @@
-"""Finding the large weights inside an ONNX file without reading them, by walking protobuf's wire format."""
+"""The large weights inside an ONNX file, found and written in protobuf's wire format, so that none is held whole."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from mmap import mmap
 from typing import NamedTuple
 
@@ -47,6 +47,23 @@ def without_raw_data(file: mmap, least_bytes: int) -> tuple[bytes, dict[int, ran
     return file[: graph.start] + light + file[graph.stop :], places
 
 
+def with_raw_data(model: ModelProto, weights: Sequence[tuple[TensorProto, int, Iterable[bytes]]]) -> Iterator[bytes]:
+    """The file of `model` with more initializers: each without its data, the length of that, and its bytes.
+
+    It takes the graph out of `model`.
+    """
+    graph, heads = model.graph.SerializeToString(), []
+    model.ClearField("graph")
+    for tensor, length, _ in weights:
+        head = tensor.SerializeToString() + _header(_RAW_DATA, length)
+        heads.append(_header(_INITIALIZER, len(head) + length) + head)
+    yield model.SerializeToString()
+    yield _header(_GRAPH, len(graph) + sum(map(len, heads)) + sum(length for _, length, _ in weights)) + graph
+    for head, (_, _, data) in zip(heads, weights, strict=True):
+        yield head
+        yield from data
+
+
 def _fields(file: mmap, at: int, stop: int) -> Iterator[_Field]:
     while at < stop:
         tag, content = _varint(file, at)
@@ -73,8 +90,12 @@ def _varint(file: mmap, at: int) -> tuple[int, int]:
 
 
 def _encoded(tag: int, content: bytes) -> bytes:
-    header, length = bytearray([tag]), len(content)
+    return _header(tag, len(content)) + content
+
+
+def _header(tag: int, length: int) -> bytes:
+    header = bytearray([tag])
     while length >= 0x80:
         header.append(length & 0x7F | 0x80)
         length >>= 7
-    return bytes([*header, length]) + content
+    return bytes([*header, length])

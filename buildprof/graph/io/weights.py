@@ -18,6 +18,7 @@ from buildprof.util.errors import InputError
 from buildprof.util.files import files_digest, replacing, write_bytes
 
 from ..model import Model, copy_named, copy_of, tensor_bytes
+from .inline_weights import with_raw_data
 
 _CHUNK_BYTES = 1 << 20
 _ALIGNMENT = 4096
@@ -111,11 +112,11 @@ def place(tensor: TensorProto, location: str, offset: int, length: int) -> None:
 
 def save_model(model: Model, path: Path, consume: Path | None = None) -> None:
     """If it had data files, its weights go into one beside it. That one is `consume`, moved, with the others added."""
-    proto, external = _with_weights(model)
     if not model.has_data_files:
-        for tensor in external:
-            inline(tensor, model.source)
-    elif external:
+        _save_inline(model, path)
+        return
+    proto, external = _with_weights(model)
+    if external:
         name, others = data_file_of(path).name, []
         with replacing(data_file_of(path)) as partial:
             if consume:
@@ -128,6 +129,17 @@ def save_model(model: Model, path: Path, consume: Path | None = None) -> None:
             with partial.open("ab") as target:
                 target.writelines(gathered(others, model.source, name, target.tell()))
     write_bytes(path, proto.SerializeToString())
+
+
+def _save_inline(model: Model, path: Path) -> None:
+    proto, streamed = copy_of(model.proto), []
+    proto.graph.initializer.extend(it for it in model.used_weights if not is_external(it))
+    for tensor in filter(is_external, model.used_weights):
+        bare = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+        extent = extent_of(tensor, model.source)
+        streamed.append((bare, extent.length, _chunks(extent, b"")))
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.writelines(with_raw_data(proto, streamed))
 
 
 def gathered(external: Iterable[TensorProto], model_path: Path, location: str, end: int = 0) -> Iterator[bytes]:

@@ -7,6 +7,7 @@ import itertools
 
 from msgspec.structs import replace
 
+from buildprof.graph.fp16.kept_layers import nodes_a_builder_would_break
 from buildprof.schema.settings import Settings
 from buildprof.schema.trials import NOISE
 from buildprof.transforms.base import Transforms
@@ -50,6 +51,10 @@ def _proposal(
 ) -> Proposal:
     assert how
     plan = seen.plan_for(step, (*base, how), narrows_numerics=how.fp16_between)
+    if seen.original.scratch.builder_narrows and not seen.options.settings.layer_precisions:
+        model = seen.variant(()).model
+        delicate = seen.known((nodes_a_builder_would_break, model.digest), lambda: nodes_a_builder_would_break(model))
+        plan = dataclasses.replace(plan, kept_in_fp32=tuple(dict.fromkeys([*delicate, *plan.kept_in_fp32])))
     label = f"{step.name}, {how.blocks_in_a_piece} in a piece" if how.blocks_in_a_piece > 1 else step.name
     return Proposal(plan, label, compiler_bound=True, goes_on=goes_on)
 
