@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from buildprof.graph.digests import architecture_digest
-from buildprof.graph.io.load import graph_digest, load_model
+from buildprof.graph.io.load import graph_digest
 from buildprof.graph.model import Model
 from buildprof.schema.recipe import read_recipe
 from buildprof.schema.run import Run
@@ -42,9 +42,9 @@ def request_digest(start: StartingPoint, files: Iterable[Path], flags: object) -
     return hashlib.sha256(msgspec.json.encode(asked, enc_hook=str, order="sorted")).hexdigest()
 
 
-def standing_result(folder: RunFolder, start: StartingPoint, request: str) -> Result | None:
+def standing_result(folder: RunFolder, start: StartingPoint, model: Model, request: str) -> Result | None:
     """The folder's result, if it answers this very request. Raises InputError if it is about another model."""
-    earlier, model = open_run(folder), load_model(start.model)
+    earlier = open_run(folder)
     is_the_same = earlier.start.model.digest == model.source_digest
     if earlier.start.command == "log" or not (is_the_same or _is_retrained(model, earlier, folder)):
         raise InputError(

@@ -13,6 +13,7 @@ from rich.console import Console
 from buildprof.artifacts.delivery import save_as_the_command_asked
 from buildprof.artifacts.reproducer import Problem, write_reproducer
 from buildprof.executor.worker_pool import BuilderChoice
+from buildprof.graph.io.load import load_model
 from buildprof.graph.shapes.export_configs import config_files
 from buildprof.graph.variant import Variant
 from buildprof.report.terminal import plain, print_verdict
@@ -103,12 +104,13 @@ def diagnose(
         request_digest, start, (*keep, *config_files(start.model)), flags
     )
     looking.shutdown(wait=False)
-    update = False
+    update, loaded = False, None
     if out is not None:
         folder = RunFolder(Path(out))
         update = folder.has_begun and not (resume or overwrite)
         folder.check_free(resume=resume or update, overwrite=overwrite, inputs=[start.model, *keep])
-        if update and (standing := standing_result(folder, start, request.result())):
+        loaded = load_model(start.model) if update else None
+        if loaded and (standing := standing_result(folder, start, loaded, request.result())):
             if progress:
                 print_verdict(Console(highlight=False), open_run(folder), folder.root)
                 Console(stderr=True).print(plain("Reused the whole result: nothing has changed."), soft_wrap=True)
@@ -129,6 +131,7 @@ def diagnose(
         baseline=baseline,
         tolerance=tolerance,
         cold=cold,
+        loaded=loaded,
         known_builder=lambda model: None if cold else known_builder(request.result(), model),
     ) as (job, workers, findings):
         samples = read_samples(job.model, job.profiles, inputs, start.test_run.test_file)

@@ -13,7 +13,7 @@ from typing import Any
 
 from buildprof.executor.pool_protocol import Pool
 from buildprof.executor.worker_pool import Workers
-from buildprof.graph.io.load import load_model
+from buildprof.graph.io.load import read_model
 from buildprof.graph.model import Model
 from buildprof.graph.simplify.simplifiers import SIMPLIFIERS
 from buildprof.schema.findings import Finding
@@ -23,6 +23,7 @@ from buildprof.schema.trials import BuilderInfo
 from buildprof.search.job import Job, end_of_building
 from buildprof.search.strategy import ALLOWABLE
 from buildprof.util.errors import InputError, suggest
+from buildprof.util.files import files_digest
 from buildprof.util.units import parse_duration
 
 from .capacity import check_positive, default_jobs, jobs_on_a_gpu, memory_limit
@@ -53,6 +54,7 @@ def diagnose_job(
     baseline: bool = False,
     tolerance: float | None = None,
     cold: bool = False,
+    loaded: Model | None = None,
     known_builder: Callable[[Model], BuilderInfo | None] = lambda model: None,
 ) -> Iterator[tuple[Job, Pool[Any], list[Finding]]]:
     """With its workers, which are closed afterwards, and what there is to say about its inputs."""
@@ -73,7 +75,7 @@ def diagnose_job(
     pool = functools.partial(_workers, start, cluster, memory, cold=cold)
     with closing(company.workers.started_by(pool) if company else pool()) as workers, ExitStack() as stack:
         # The model is loaded while the builder starts, so that a bad one is reported without that wait.
-        model = load_model(start.model)
+        model, files = (loaded, []) if loaded else read_model(start.model)
         profiles, findings = around.profiles(model, start.profiles)
         started_by = began + max(deadline or math.inf, _SHORTEST_START)
         if company and start.model != company.models[0]:  # a head start for each would take the machine's memory
@@ -81,6 +83,7 @@ def diagnose_job(
         most_memory = memory_limit(memory)
         early = head_start(model, profiles, workers, jobs or jobs_on_a_gpu(), most_memory, known_builder(model))
         references = stack.enter_context(early)
+        model = loaded or replace(model, source_digest=files_digest(files))
         builder = workers.builder(started_by)
         options = Options(
             builder,

@@ -147,7 +147,7 @@ class Agenda:
             raise Skip(RENAMES_WEIGHTS)
         if self.is_unlikely_to_fit(proposal) and (seen.best or not proposal.goes_on):
             raise Skip(f"by the pace of earlier builds, it would take {format_seconds(expected)} at the very least")
-        if seen.attempts and max(expected, options.traits.least_seconds) > seen.seconds_left:
+        if seen.attempts and not seen.failure and max(expected, options.traits.least_seconds) > seen.seconds_left:
             raise Skip("it could not end by the deadline")
         return proposal
 

@@ -120,6 +120,12 @@ class Attempt:
         return max(left, default=0.0) if self.builds and len(left) == len(compiles) else None
 
     @property
+    def seconds_for_each_twin(self) -> float:
+        """If all of them had been compiled, each by itself."""
+        results = ((it.after or it).result for it in self.engines if it.piece.is_repeated)
+        return sum(it.timeline.work.get("compiler", 0.0) for it in results if it)
+
+    @property
     def is_nearly_done(self) -> bool:
         return (left := self.seconds_left) is not None and self.seconds >= _NEARLY_DONE * (self.seconds + left)
 

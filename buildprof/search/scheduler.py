@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 
+from buildprof.bottleneck.thresholds import LEAST_OF_A_LONE_BLOCK
 from buildprof.schema.options import SECONDS_FOR_THE_USERS_BUILD, Options
 from buildprof.schema.trials import Memory
 from buildprof.util.units import format_seconds
@@ -127,6 +128,7 @@ class Scheduler:
             return True
         if options.stated_budget is None:
             needs = max((it.forecast.at_least - it.seconds for it in attempt.builds if it.forecast), default=0.0)
+            needs = max(needs, LEAST_OF_A_LONE_BLOCK * best.seconds_for_each_twin - attempt.seconds)
             in_time = seen.now + needs < options.began + SECONDS_FOR_THE_USERS_BUILD
             return attempt.is_the_users and in_time and not options.first
         if left is None and self.agenda.is_unlikely_to_fit(attempt.proposal):

@@ -447,3 +447,16 @@ def test_a_division_of_whole_numbers_is_no_scale(variant_of):
         return feed_forward(g, g("MatMul", g("Softmax", g("Cast", scores, to=TensorProto.FLOAT)), x))
 
     assert_right(proto := stack(*[block] * 3), shared(variant_of(proto, *SHAPES)).pieces)
+
+
+def test_names_on_the_tensors_of_attributes_do_not_tell_twins_apart(variant_of):
+    """PyTorch writes them once a model is over 2 GiB."""
+
+    def pattern(g, x):
+        for _ in range(3):
+            x = feed_forward(g, x, WIDTH)
+            one = numpy_helper.from_array(np.ones(1, np.float32), f"{x}_attr::value")
+            x = g("Add", x, g("ConstantOfShape", g("Shape", x), value=one))
+        return x
+
+    assert len(twins_of(shared(variant_of(stack(pattern), *SHAPES, **EXTERNAL)).pieces)) == 3

@@ -92,3 +92,9 @@ def test_where_chains_are_forbidden_the_run_ends_with_the_users_build(replay):
     record = Record("vit12_one_engine")
     found, executor = replay(record, budget=40, default_until=160, max_pieces=1)
     assert found.best.label == "as given" and executor.now < 1.25 * (record.plain + CHECK) < record.exit
+
+
+def test_the_minute_is_not_waited_out_for_a_build_that_its_blocks_show_to_be_longer(replay):
+    record = Record("llama3b_kv", 380)
+    found, executor = replay(record)
+    assert executor.now < found.delivered[0][1] + 2 < 50

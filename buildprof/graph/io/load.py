@@ -8,6 +8,7 @@ import hashlib
 import mmap
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -55,7 +56,13 @@ _OTHER_FILES = {
 
 
 def load_model(path: Path, *, hashed: bool = True, weights_home: Path | None = None, checked: bool = False) -> Model:
-    """`checked` says that buildprof has loaded or written it before.
+    """`checked` says that buildprof has loaded or written it before."""
+    model, files = read_model(path, weights_home=weights_home, checked=checked)
+    return replace(model, source_digest=files_digest(files)) if hashed else model
+
+
+def read_model(path: Path, *, weights_home: Path | None = None, checked: bool = False) -> tuple[Model, list[Path]]:
+    """Without its digest, which takes a second for each gigabyte of the files that come with it.
 
     ONNX's own checker is not used: it rejects plugin ops and unsorted nodes, which TensorRT builds.
     """
@@ -91,8 +98,12 @@ def load_model(path: Path, *, hashed: bool = True, weights_home: Path | None = N
     )
     for tensor in filter(is_external, all_tensors(light) if data_files else ()):
         inline(tensor, source)
-    digest = files_digest([path, *data_files]) if hashed else ""
-    return Model(model_like(original, light), weights, source, digest, origins, has_data_files=bool(data_files))
+    # Over 2 GiB, PyTorch names each attribute's tensor after its node, which would tell twins apart.
+    for node in all_nodes(light) if data_files else ():
+        for attribute in (it for it in node.attribute if it.t.name and node.op_type != "Constant"):
+            attribute.t.ClearField("name")
+    model = Model(model_like(original, light), weights, source, "", origins, has_data_files=bool(data_files))
+    return model, [path, *data_files]
 
 
 def with_weights_of(source: Path, proto: ModelProto) -> Model:
