@@ -13,6 +13,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from buildprof.graph.io.weights import extent_of, is_external
+from buildprof.graph.walk import all_tensors
 
 _FACTOR = 0.95
 
@@ -20,7 +21,7 @@ _FACTOR = 0.95
 def retrain(source, target):
     model = onnx.load(source, load_external_data=False)
     target.parent.mkdir(parents=True, exist_ok=True)
-    for file in {extent_of(it, source).path for it in model.graph.initializer if is_external(it)}:
+    for file in {extent_of(it, source).path for it in all_tensors(model.graph) if is_external(it)}:
         shutil.copyfile(file, target.parent / file.relative_to(source.parent))
     for it in model.graph.initializer:
         # A few floats may be the scales of a Resize.

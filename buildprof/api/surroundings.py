@@ -13,6 +13,7 @@ from typing import Any, cast
 from buildprof.executor.pool_protocol import Pool
 from buildprof.graph.dataflow import shape_inputs
 from buildprof.graph.model import Model, dims_of
+from buildprof.graph.shapes.export_configs import unreadable_configs
 from buildprof.graph.shapes.profiles import (
     Hint,
     Hints,
@@ -85,7 +86,11 @@ class Surroundings:
             partial = next(iter(own), {})
             found = {name: it.bounds for name, it in hints_by_dimension(model, partial, hints[0]).items()}
             hints[0] |= _to_hold(samples, complete_profile(model, partial, found), hints[0])
-        return runnable_profiles(model, own, hints)
+        profiles, findings = runnable_profiles(model, own, hints)
+        for path in unreadable_configs(model.source):
+            message = f"{path.name} is not a valid JSON object, so its sizes were not used. Repair it, or give shapes."
+            findings.insert(0, Finding("config_unreadable", message))
+        return profiles, findings
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:

@@ -32,7 +32,7 @@ def doctor(
     from buildprof.report.doctor import checkup_lines
 
     if selftest:
-        print("Testing the builders, which takes up to a minute ...", file=sys.stderr)
+        print("Testing the builders, which takes a few minutes ...", file=sys.stderr)
     checkup = examine(builder_python, selftest=selftest)
     if as_json:
         options.print_json(msgspec.to_builtins(checkup))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 
-from buildprof.bottleneck.thresholds import LEAST_OF_A_LONE_BLOCK
+from buildprof.bottleneck.thresholds import LEAST_OF_A_LONE_BLOCK, LOWEST_IN_THE_MODEL
 from buildprof.schema.options import SECONDS_FOR_THE_USERS_BUILD, Options
 from buildprof.schema.trials import Memory
 from buildprof.util.units import format_seconds
@@ -128,7 +128,9 @@ class Scheduler:
             return True
         if options.stated_budget is None:
             needs = max((it.forecast.at_least - it.seconds for it in attempt.builds if it.forecast), default=0.0)
-            needs = max(needs, LEAST_OF_A_LONE_BLOCK * best.seconds_for_each_twin - attempt.seconds)
+            by_probes = seen.diagnosis.located.seconds if seen.diagnosis and seen.diagnosis.located else 0.0
+            by_parts = max(LEAST_OF_A_LONE_BLOCK * best.seconds_for_each_twin, LOWEST_IN_THE_MODEL * by_probes)
+            needs = max(needs, by_parts - attempt.seconds)
             in_time = seen.now + needs < options.began + SECONDS_FOR_THE_USERS_BUILD
             return attempt.is_the_users and in_time and not options.first
         if left is None and self.agenda.is_unlikely_to_fit(attempt.proposal):

@@ -106,3 +106,8 @@ def test_the_users_inputs_are_held(found):
     shapes, said = found(taking(IMAGE), {}, inputs=inputs)
     assert shapes == {"pixel_values": "1x3x40x56 / 6x3x40x56 / 6x3x40x56"}
     assert "width 56 (--inputs)" in said["shapes_found"] and "shapes_guessed" not in said
+
+
+def test_a_config_that_is_not_json_is_named(found):
+    _, said = found(taking(IMAGE), {"preprocessor_config.json": b'{"size": 96,}'})
+    assert "preprocessor_config.json" in said["config_unreadable"] and "shapes_guessed" in said

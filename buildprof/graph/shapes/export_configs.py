@@ -38,11 +38,12 @@ class _Config:
     """Empty if it is missing or cannot be read, since a guess can still be made."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self.name, self._data = name, None
+        self.name, self.is_read, self._data = name, False, None
         with contextlib.suppress(OSError, ValueError, RecursionError, InputError):
             if os.path.isfile(path := folder / name) and path.stat().st_size < _LARGEST_FILE:
                 data = path.read_bytes()
                 self._data = json.loads(data if data.isascii() else as_text(data))
+                self.is_read = isinstance(self._data, dict)
 
     def get(self, key: str) -> Any:
         value: Any = self._data
@@ -83,6 +84,10 @@ def config_files(model: Path) -> list[Path]:
     folder = config_folder(model.absolute())
     paths = [*(folder / it for it in _CONFIGS), *(folder.parent / it for it in _OF_DENOISERS)]
     return list(filter(os.path.isfile, paths))
+
+
+def unreadable_configs(model: Path) -> list[Path]:
+    return [it for it in config_files(model) if not _Config(it.parent, it.name).is_read]
 
 
 def stated_sizes(model: Model, given: Profile) -> Hints:
