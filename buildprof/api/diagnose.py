@@ -32,7 +32,7 @@ from buildprof.util.errors import InputError
 from buildprof.util.files import StrPath
 from buildprof.util.units import format_seconds
 from buildprof.validate.engine_check import LatencyOptions
-from buildprof.validate.user_inputs import Sample, read_samples
+from buildprof.validate.user_inputs import read_samples
 
 from .active_run import ActiveRun, start_run
 from .again import request_digest, standing_result
@@ -67,6 +67,7 @@ def diagnose(
     real_weights: bool = False,
     random_weights: bool = False,
     max_pieces: int = DEFAULT_MAX_PIECES,
+    max_data_size: int | None = None,
     jobs: int | None = None,
     memory: str | int | None = None,
     builder: str = "auto",
@@ -101,7 +102,7 @@ def diagnose(
     # Jobs, memory and the deadline only bound the work, so a finished result stands whatever they are.
     flags = (budget, allow, max_pieces, cluster, simplify, locate, first, baseline, tolerance, cold, real_weights)
     request = (looking := ThreadPoolExecutor(1)).submit(
-        request_digest, start, (*keep, *config_files(start.model)), flags
+        request_digest, start, (*keep, *config_files(start.model)), (*flags, max_data_size)
     )
     looking.shutdown(wait=False)
     update, loaded = False, None
@@ -122,6 +123,7 @@ def diagnose(
         deadline=deadline,
         allow=allow,
         max_pieces=max_pieces,
+        max_data_size=max_data_size,
         jobs=jobs,
         memory=memory,
         cluster=cluster,
@@ -153,7 +155,7 @@ def diagnose(
             validator = Validator(
                 run, samples, tolerance, LatencyOptions(start.test_run.iterations, start.test_run.cuda_graph)
             )
-            outcome = _search(run, start, validator, samples, request.result(), real_weights=real_weights)
+            outcome = _search(run, start, validator, request.result(), real_weights=real_weights)
             if start.engine:
                 save_as_the_command_asked(run, start.engine, may_replace=replace_engine or overwrite)
             run.journal.emit(RunFinished(outcome))
@@ -166,7 +168,6 @@ def _search(
     run: ActiveRun,
     start: StartingPoint,
     validator: Validator,
-    samples: Sequence[Sample],
     request: str,
     *,
     real_weights: bool,
@@ -185,7 +186,7 @@ def _search(
     repeated = known.repeat(store, validator) if known and not wants_a_search else None
     scheduler = repeated or search(run, store, validator, steps, propose)
     seen = scheduler.seen
-    outcome = conclude(seen, scheduler.agenda, reporter, [sample.feeds for sample in samples])
+    outcome = conclude(seen, scheduler.agenda, reporter)
     if outcome == "over_budget" and seen.seconds_left <= 0:
         message = f"The deadline of {format_seconds(deadline)} ended the search. --resume with a longer one goes on."
         reporter.report("deadline_reached", message)

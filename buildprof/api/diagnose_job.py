@@ -48,6 +48,7 @@ def diagnose_job(
     jobs: int | None,
     memory: str | int | None,
     cluster: str | None,
+    max_data_size: int | None = None,
     simplify: bool = True,
     locate: bool = False,
     first: bool = False,
@@ -63,6 +64,7 @@ def diagnose_job(
     began = company.began if company else time.monotonic()
     check_positive(jobs, "--jobs")
     check_positive(max_pieces, "--max-pieces")
+    check_positive(max_data_size, "--max-data-size")
     check_tolerance(tolerance)
     budget = math.inf if budget is None else parse_duration(budget, "--budget")
     memory = None if memory is None else memory_limit(memory)
@@ -95,6 +97,7 @@ def diagnose_job(
             began,
             end_of_building(began, deadline, model),
             max_pieces=max_pieces,
+            max_data_size=max_data_size,
             simplifiers=tuple(SIMPLIFIERS) if simplify else (),
             allowed=allowed,
             always_locate=locate,

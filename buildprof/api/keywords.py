@@ -53,6 +53,7 @@ class Flags(_SettingFlags, _ShapeFlags, total=False):
     real_weights: bool
     random_weights: bool
     max_pieces: int
+    max_data_size: int | None
     jobs: int | None
     memory: str | int | None
     builder: str

@@ -74,7 +74,7 @@ class KnownPlan:
     def remember(self, winner: Attempt, request: str) -> None:
         """The user's own build needs no remembering: it is what a search begins with."""
         record, plan = self.run.journal.run, winner.plan
-        if winner.is_the_users or not winner.made:
+        if winner.is_the_users or not winner.made or any(it.suits_only_these_weights for it in plan.transforms):
             return
         explained = record.trials.get(record.bottleneck.trial or 0)
         if own := explained or next((it for it in record.trials.values() if it.start.role == "whole"), None):

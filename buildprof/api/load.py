@@ -46,6 +46,7 @@ class DeliveredRun:
                 str(file_of(folder.events, piece.engine)),
                 piece.tensors,
                 tuple(replace(it, file=str(file_of(folder.events, it.file))) for it in piece.weights),
+                piece.data_sizes,
             )
             for piece in run.delivery.pieces
         ]

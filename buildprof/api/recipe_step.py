@@ -56,7 +56,11 @@ def plan_of(recipe: Recipe, transforms: Transforms, options: Options) -> Plan:
 def stored_files(run: ActiveRun, recipe: Recipe, path: Path, plan: Plan) -> Materialized | None:
     """The ONNX beside the recipe, if it is untouched, has the model's weights, and suits this builder."""
     job, stored = run.job, [(file_of(path, piece.onnx), piece) for piece in recipe.pieces]
-    if plan.compiles_repeats_once or job.options.traits.ignores_axes_inputs:
+    if (
+        plan.compiles_repeats_once
+        or any(it.suits_only_these_weights for it in plan.transforms)
+        or job.options.traits.ignores_axes_inputs
+    ):
         return None
     if job.model.source_digest != recipe.model.digest or not all(
         it.digest == saved_digest(file) for file, it in stored

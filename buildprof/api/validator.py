@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from buildprof.graph.fp16.broken_nodes import nodes_to_keep
 from buildprof.graph.reference.check_inputs import CheckInput
 from buildprof.graph.reference.check_points import check_points
+from buildprof.graph.reference.onnxruntime_run import Arrays
 from buildprof.schema.engine_checks import EngineCheck
 from buildprof.schema.events import Checked
 from buildprof.schema.settings import Settings
@@ -47,7 +48,7 @@ class Validator:
         timing: LatencyOptions | None = None,
     ) -> None:
         self._run, self._tolerance, self._timing = run, tolerance, timing or LatencyOptions()
-        self._samples, self._has_real_inputs = inputs, bool(inputs)
+        self.examples: Sequence[Arrays] = [dict(it.feeds) for it in inputs]
         self._emulated: dict[Hashable, EngineCheck] = {}
         self._turns: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
         # Beside the first build, which needs nothing from it.
@@ -64,10 +65,6 @@ class Validator:
                 return [*given, input_for_timing(job.model, points[0].shapes, scratch)]
             return [*given, *scratch.check_inputs(job.model, points)]
 
-    def steady_values(self, inputs: Sequence[str]) -> dict[str, int]:
-        values = {name: {int(it.feeds[name].item()) for it in self._samples} for name in inputs}
-        return {name: each.pop() for name, each in values.items() if len(each) == 1}
-
     def _inputs_within(self, profiles: Sequence[Profile]) -> list[CheckInput]:
         self._run.executor.wait([self._inputs])  # the deadline bounds the making of them
         return [] if self._inputs.exception() else [it for it in self._inputs.result() if within(it.shapes, profiles)]
@@ -83,6 +80,7 @@ class Validator:
                 str(self._run.folder.trial_engine(result.number)),
                 dict(piece.tensors),
                 piece.twin.weights() if piece.twin and piece.twin.gets_them_by == "inputs" else (),
+                piece.data_sizes,
             )
             for piece, result in zip(attempt.pieces, attempt.results, strict=True)
         ]
@@ -111,7 +109,7 @@ class Validator:
         if reason:
             check = EngineCheck(label=label, status="not_run", note=f"Not run: {reason}.")
         else:
-            inputs = [it for it in inputs if not (it.made_up and self._has_real_inputs)] or inputs
+            inputs = [it for it in inputs if not (it.made_up and self.examples)] or inputs
             tolerance = self._tolerance_for(settings)
             check = validate_engines(
                 run.executor.ask_alone,
@@ -132,7 +130,7 @@ class Validator:
             can_keep_layers = attempt.plan.settings.fp16 and "layer_precisions" not in lacks
             return self._with_broken_nodes(check, attempt) if converted or can_keep_layers else check
         inputs = self._with_references(attempt) if converted else []
-        left = [it for it in inputs if check.status != "matches" or (it.made_up and self._has_real_inputs)]
+        left = [it for it in inputs if check.status != "matches" or (it.made_up and self.examples)]
         if not left:
             return check
         if (found := self._in_16_bits(attempt, left)).wrong:

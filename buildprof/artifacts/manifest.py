@@ -116,6 +116,7 @@ def _describe(
         tuple(outputs),
         placed.weights,
         in_place_caches(piece.model),
+        piece.data_sizes,
     )
 
 

@@ -43,7 +43,9 @@ def placed_pieces(run: Destination, root: Path, winner: Attempt) -> list[Deliver
         inputs, outputs = (tuple(value.name for value in side) for side in (graph.input, graph.output))
         engine, tensors = engines[result.number], dict(piece.tensors)
         delivered.append(
-            DeliveredPiece(onnx_file, engine, inputs, outputs, result.seconds, result.number, tensors, weights)
+            DeliveredPiece(
+                onnx_file, engine, inputs, outputs, result.seconds, result.number, tensors, weights, piece.data_sizes
+            )
         )
     return delivered
 

@@ -51,6 +51,9 @@ def diagnose(
     ] = None,
     opt_shapes: Annotated[list[str] | None, _shapes("--opt-shapes", "The shapes to tune for.")] = None,
     max_shapes: Annotated[list[str] | None, _shapes("--max-shapes", "The largest shapes.")] = None,
+    max_data_size: Annotated[
+        int | None, Option(metavar="N", help="The largest size that the model computes from its data, such as frames.")
+    ] = None,
     fp16: Annotated[bool, _flag("--fp16", "Allow FP16.")] = False,
     bf16: Annotated[bool, _flag("--bf16", "Allow BF16.")] = False,
     int8: Annotated[bool, _flag("--int8", "Allow INT8.")] = False,

@@ -8,7 +8,7 @@ from typer.core import TyperCommand
 
 _GROUPS = {
     "What most people need": "--fp16 --shapes --out --budget --inputs --max-pieces",
-    "Shapes that vary": "--min-shapes --opt-shapes --max-shapes",
+    "Shapes that vary": "--min-shapes --opt-shapes --max-shapes --max-data-size",
     "Other things to start from": "--command --log --example",
     "Precision": "--bf16 --int8 --fp8 --tf32 --strongly-typed --precision-constraints --layer-precisions "
     "--calibration-cache --tolerance",

@@ -27,6 +27,7 @@ from .older_opset import with_axes_as_attributes
 from .partition.control_flow_bodies import unwrapped_bodies
 from .partition.cuts import CutPlanner, ranges_between
 from .partition.subgraphs import Extractor, Subgraph, with_entry_casts, with_tensors_renamed
+from .reference.check_inputs import CheckInput
 from .reference.check_points import check_points
 from .reference.tolerances import graph_tolerance
 from .scratch import Mismatch, NotCompared, Scratch, TransformError
@@ -59,6 +60,7 @@ class Piece:
     fp16: frozenset[str] = frozenset()  # bindings that are FP16 in the engine, and FP32 in the model
     twin: Twin | None = None
     fp32_layers: tuple[str, ...] = ()  # nodes of what is built, which the builder must not narrow
+    data_sizes: tuple[str, ...] = ()  # inputs that are sizes, which an earlier piece computes from the data
 
     @property
     def is_repeated(self) -> bool:
@@ -246,18 +248,22 @@ class Variant:
         """
         model = (against.unconverted or against.model) if against else self.model
         source = self._exact_file(against) if against else ModelFile(self.model.source)
-        points = check_points(model, against.build_input.profiles if against else self.profiles)
-        files, inputs = in_threads(self._exact_file, pieces), []
-        # A cut rests on proved sizes, and one that is wrong shows at odd sizes as well as at large ones.
-        if len(pieces) > 1 and model.weight_bytes > _MOST_WEIGHT_BYTES_FOR_ALL_SHAPES:
-            small = [
-                min((it for it in points if not it.odd), key=lambda it: it.values),
-                *(it for it in points if it.odd),
-            ]
-            inputs = self.scratch.check_inputs(model, small, source)
-        if len(inputs) < 2:  # the model takes no odd size
-            inputs = self.scratch.check_inputs(model, points, source)
-        return self.scratch.compare(source, files, inputs, graph_tolerance(like or self.model))
+        inputs = self.inputs_to_compare_on(
+            model, against.build_input.profiles if against else self.profiles, source, len(pieces) > 1
+        )
+        return self.scratch.compare(
+            source, in_threads(self._exact_file, pieces), inputs, graph_tolerance(like or self.model)
+        )
+
+    def inputs_to_compare_on(
+        self, model: Model, profiles: Sequence[Profile], source: ModelFile, rests_on_proofs: bool
+    ) -> list[CheckInput]:
+        """A change that rests on proved sizes, and is wrong, shows at odd sizes as well as at large ones."""
+        points, inputs = check_points(model, profiles), []
+        if rests_on_proofs and model.weight_bytes > _MOST_WEIGHT_BYTES_FOR_ALL_SHAPES:
+            smallest = min((it for it in points if not it.odd), key=lambda it: it.values)
+            inputs = self.scratch.check_inputs(model, [smallest, *(it for it in points if it.odd)], source)
+        return inputs if len(inputs) > 1 else self.scratch.check_inputs(model, points, source)  # it takes no odd size
 
     def verify_chain(self, pieces: Sequence[Piece]) -> str | None:
         """A clamped mask changes the rows in which all is hidden, as it does in any FP16 engine."""

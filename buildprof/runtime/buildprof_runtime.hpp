@@ -330,6 +330,7 @@ struct Binding {
 class Stage {
 public:
     std::vector<Binding> inputs, outputs;
+    bool takesDataSizes = false;  // which an earlier engine computes from the data
 
     Stage(nvinfer1::ICudaEngine* engine, Json const& piece) : engine_(engine), name_(piece["engine"].text) {
 #if BUILDPROF_TENSORRT_FROM(10, 0)
@@ -338,6 +339,7 @@ public:
         if (engine) context_.reset(engine->createExecutionContextWithoutDeviceMemory());
 #endif
         if (!context_) throw refusal("does not load in this TensorRT on this GPU");
+        takesDataSizes = !piece["data_sizes"].items.empty();
         std::map<std::string, Json const*> described;
         for (char const* side : {"inputs", "outputs", "weights"})
             for (Json const& item : piece[side].items) described[item["name"].text] = &item;
@@ -605,7 +607,7 @@ public:
                 stage.enqueue(stream);
                 bool const allocates = stage.anyOutput(&detail::Binding::hasAllocator);
                 if (allocates || stage.anyOutput(&detail::Binding::onHost)) detail::waitFor(stream);
-                repeatable = repeatable && !allocates;
+                repeatable = repeatable && !allocates && !stage.takesDataSizes;
             }
             isShaped_ = true;
             isBound_ = repeatable;
@@ -723,6 +725,7 @@ private:
         bool areKnown = true;
         for (size_t at = 0; at < stages_.size(); ++at) {
             detail::Stage& stage = stages_[at];
+            areKnown = areKnown && !stage.takesDataSizes;
             if (!areKnown) {
                 for (detail::Binding const& output : stage.outputs) slots_[output.tensor].shape = output.declared;
                 continue;

@@ -99,6 +99,7 @@ def _read_manifest(folder: str) -> tuple[Json, list[Json], list[str], list[str],
                 "engine": inside(piece["engine"]),
                 "tensors": {it["name"]: it.get("tensor") or it["name"] for it in piece["inputs"] + piece["outputs"]},
                 "weights": [{**it, "file": inside(it["file"])} for it in piece.get("weights", ())],
+                "data_sizes": piece.get("data_sizes", ()),
             }
             for piece in manifest["pieces"]
         ]
@@ -352,7 +353,7 @@ class Chain:
                 self._slots[name].shape, self._slots[name].dtype = self._shape_of(name), dtype
         known = True
         for stage in self._stages:
-            if not known:
+            if not (known := known and not stage.takes_data_sizes):
                 for name in stage.outputs:
                     self._slots[name].shape = stage.declared_shape(name)
                 continue
@@ -374,7 +375,7 @@ class Chain:
     @property
     def _repeatable(self) -> bool:
         """Whether equal input shapes mean equal shapes throughout."""
-        return not any(stage.allocators for stage in self._stages)
+        return not any(stage.allocators or stage.takes_data_sizes for stage in self._stages)
 
     def _bind_and_run(self) -> None:
         for stage in self._stages:
@@ -496,6 +497,7 @@ class Stage:
             if name := engine.get_aliased_input_tensor(self._bindings[tensor]):
                 self._written_over[tensor] = piece["tensors"].get(name, name)
         self.allocators: dict[str, Any] = {}
+        self.takes_data_sizes = bool(piece.get("data_sizes"))
 
     def _uploaded(self, weight: Json) -> int:
         data = np.fromfile(weight["file"], np.uint8, weight["bytes"], offset=weight["offset"])

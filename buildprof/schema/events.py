@@ -42,6 +42,7 @@ class DeliveredPiece(Struct, frozen=True):
     trial: int
     tensors: dict[str, str] = {}  # by binding, where the two names differ
     weights: tuple[StoredWeight, ...] = ()  # those that its engine takes as inputs
+    data_sizes: tuple[str, ...] = ()
 
 
 class Delivery(Struct, frozen=True):

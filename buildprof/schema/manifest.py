@@ -47,6 +47,7 @@ class ManifestPiece(Struct, frozen=True):
     outputs: tuple[ManifestOutput, ...]
     weights: tuple[StoredWeight, ...] = ()  # further inputs, which never change
     in_place: dict[str, str] = {}  # outputs that must be bound to the address of an input, both by `name`
+    data_sizes: tuple[str, ...] = ()  # shape tensors that are computed from the data, and so differ from run to run
 
     @property
     def profile_count(self) -> int:

@@ -25,6 +25,7 @@ class Options:
     began: float = 0.0
     default_until: float = math.inf  # a deadline that the user did not set, which waits for their delayed build
     max_pieces: int = 1
+    max_data_size: int | None = None  # of a size that the model computes from its data
     simplifiers: tuple[str, ...] = ()
     allowed: frozenset[str] = frozenset()  # changes of contract
     always_locate: bool = False

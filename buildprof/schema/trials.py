@@ -93,6 +93,7 @@ class ChainPiece(Struct, frozen=True):
     engine: str
     tensors: dict[str, str] = {}  # by binding, where the two names differ
     weights: tuple[StoredWeight, ...] = ()  # those that it takes as inputs
+    data_sizes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from buildprof.bottleneck.diagnosis import Diagnosis
 from buildprof.bottleneck.failures import guilty_nodes
+from buildprof.graph.reference.onnxruntime_run import Arrays
 from buildprof.graph.structure.block_layout import Layout, layout_of
 from buildprof.graph.variant import Variant
 from buildprof.schema.findings import Finding
@@ -89,8 +90,10 @@ class Evidence:
         mended = self.mended
         return [it for it in self.attempts if _mend_in(it.plan.transforms) == mended] if mended else self.attempts
 
-    def steady_values(self, inputs: Sequence[str]) -> dict[str, int]:
-        return self._services.checker.steady_values(inputs)
+    @property
+    def examples(self) -> Sequence[Arrays]:
+        """The user's own inputs."""
+        return self._services.checker.examples
 
     def variant(self, transforms: Transforms) -> Variant:
         transforms = self._after_the_mend(transforms)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from msgspec.structs import replace
 
 from buildprof.bottleneck.failures import describe_failure, error_text
@@ -11,12 +9,10 @@ from buildprof.buildlog.findings.builds import profile_findings
 from buildprof.graph.fp16.broken_nodes import kept_in_fp32
 from buildprof.graph.mends.checked import MendedVariant
 from buildprof.graph.model import Model
-from buildprof.graph.reference.onnxruntime_run import Feeds
 from buildprof.graph.reference.validity import why_onnxruntime_rejects
 from buildprof.schema.events import Found, Outcome, StepSkipped
 from buildprof.schema.findings import Finding
 from buildprof.schema.reporter import Reporter
-from buildprof.transforms.mend import Mend
 from buildprof.util.child_process import killed_from_outside
 from buildprof.util.units import format_bytes
 
@@ -88,14 +84,9 @@ def _report_the_mends(seen: Evidence, reporter: Reporter) -> None:
         reporter.report("step_failed", f"The mended model fails too ({error_text(last.worst)}). {copy}")
     else:
         reporter.report("model_mended", last.variant.account())
-    if seen.best and (how := last.plan.transform(Mend)) and how.pinned:
-        values = " and ".join(f"'{name}' is {value}" for name, value in how.pinned)
-        reporter.report(
-            "contract_changed", f"As --allow permits, the engine computes as if {values}, whatever it is given."
-        )
 
 
-def _described(told: Attempt, seen: Evidence, inputs: Sequence[Feeds]) -> Finding:
+def _described(told: Attempt, seen: Evidence) -> Finding:
     assert told.worst and told.variant
     is_refused = told.outcome == "failed" and not killed_from_outside(told.worst.error)
     is_mended = bool(seen.mended) and told.plan.transforms == seen.mended
@@ -105,7 +96,7 @@ def _described(told: Attempt, seen: Evidence, inputs: Sequence[Feeds]) -> Findin
             f"({error_text(told.worst)}). To learn whether your file builds, use the default strategy."
         )
         return Finding("copy_failed", message, "error")
-    invalid = why_onnxruntime_rejects(told.variant if is_mended else seen.original, inputs) if is_refused else ""
+    invalid = why_onnxruntime_rejects(told.variant if is_mended else seen.original, seen.examples) if is_refused else ""
     kind = seen.options.builder.kind
     return describe_failure(told.worst, told.variant.model, builder=kind, onnxruntime_error=invalid)
 
@@ -125,8 +116,7 @@ def _report_that_no_step_applies(seen: Evidence, agenda: Agenda, reporter: Repor
     reporter.report("no_step_applied", f"No step of the strategy gave an engine. {' '.join(reasons)} {remedy}", "error")
 
 
-def conclude(seen: Evidence, agenda: Agenda, reporter: Reporter, inputs: Sequence[Feeds] = ()) -> Outcome:
-    """`inputs` are the user's own."""
+def conclude(seen: Evidence, agenda: Agenda, reporter: Reporter) -> Outcome:
     misses, best = seen.misses, seen.best
     _report_the_conversion(seen, reporter)
     _report_the_mends(seen, reporter)
@@ -137,11 +127,13 @@ def conclude(seen: Evidence, agenda: Agenda, reporter: Reporter, inputs: Sequenc
         reporter.report("contract_changed", message)
         short = None
     if told := (not best and seen.failure) or short:
-        finding = _described(told, seen, inputs)
+        finding = _described(told, seen)
         reporter.emit(Found(replace(finding, severity="warning") if best or not seen.failure else finding))
     if best and best.step.concedes:
         reporter.report("contract_changed", f"As --allow permits, the engine {GIVES_UP[best.step.concedes]}.")
     if best:
+        for loss in filter(None, (it.gives_up for it in best.plan.transforms)):
+            reporter.report("contract_changed", loss)
         report_kept_nodes(best, seen.original.model, reporter)
         return "built" if best.fits else "over_budget"
     outcomes = {attempt.outcome for attempt in seen.attempts}

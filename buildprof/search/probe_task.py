@@ -49,7 +49,13 @@ class Diagnostician:
             seen.diagnosis = replace(before, probed=True, blocks_probed=True, cure=())  # unless the task went well
             with self._services.reporter.dispensable("Probing"):
                 seen.diagnosis = task.result()(before)
+            if self._explained is None:
+                seen.diagnosis = None
         attempt = self._to_explain()
+        has_failed = self._explained and self._explained[0].outcome == "failed"
+        if self.task and has_failed and seen.diagnosis and not seen.diagnosis.broke:  # its time no longer matters
+            self._explained = None
+            self.stop()
         if (
             attempt
             and attempt.variant

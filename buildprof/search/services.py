@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from buildprof.executor.protocol import Executor
+from buildprof.graph.reference.onnxruntime_run import Arrays
 from buildprof.schema.engine_checks import EngineCheck
 from buildprof.schema.reporter import Reporter
 from buildprof.store.models import ModelStore
@@ -18,13 +19,12 @@ T = TypeVar("T")
 
 
 class Checker(Protocol):
+    examples: Sequence[Arrays]
+
     def check_onnx(self, attempt: Attempt) -> EngineCheck | None:
         """What is wrong with its files, as far as that shows without an engine."""
 
     def validate(self, attempt: Attempt) -> EngineCheck: ...
-
-    def steady_values(self, inputs: Sequence[str]) -> dict[str, int]:
-        """Of those of these one-number inputs that are the same in all of the user's examples."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from buildprof.schema.trials import BuilderInfo, BuilderKind
 from buildprof.util.errors import InputError, suggest
 from buildprof.util.files import read_text
 
-FORMAT = 3  # 2 has the actions `share`, `loops` and `workspace`; 3 has `mend`
+FORMAT = 3  # 2 has the actions `share`, `loops` and `workspace`; 3 has `mend` and `cut`
 Concession = Literal["shapes", "precision"]
 ALLOWABLE = (*get_args(Concession), "workspace", "values")
 GIVES_UP: dict[Concession, str] = {

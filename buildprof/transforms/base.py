@@ -44,8 +44,14 @@ class Transform(Struct, frozen=True):
     cuts_the_model: ClassVar[bool] = False  # into a chain of engines; it then comes last
     compiles_all: ClassVar[bool] = False  # of the model at once, so that its build's time and errors are the model's
     compiles_repeats_once: ClassVar[bool] = False
+    suits_only_these_weights: ClassVar[bool] = False  # so the plan is not remembered for the architecture
     why_it_must_run: ClassVar[str] = "Only a run can show that it is right."
     did: ClassVar[str] = ""  # completes "The model was ...", unless its pieces and rewrites say that
+
+    @property
+    def gives_up(self) -> str:
+        """What the user has to be told of an engine that cannot do all that the model does."""
+        return ""
 
     def apply(self, variant: Variant, shop: Workshop) -> Variant | Materialized:
         """A variant has been compared with `variant` already. Raises TransformError."""

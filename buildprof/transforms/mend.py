@@ -20,6 +20,11 @@ class Mend(Transform, frozen=True):
     def did(self) -> str:  # type: ignore[override]
         return "mended" + "".join(f", for {name} = {value} only" for name, value in self.pinned)
 
+    @property
+    def gives_up(self) -> str:
+        values = " and ".join(f"'{name}' is {value}" for name, value in self.pinned)
+        return values and f"As --allow permits, the engine computes as if {values}, whatever it is given."
+
     def apply(self, variant: Variant, shop: Workshop) -> Variant:
         return mended_variant(variant, self.refused, dict(self.pinned))
 

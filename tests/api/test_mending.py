@@ -89,6 +89,31 @@ def test_a_mend_that_changes_the_outputs_is_set_aside(saved, tmp_path, monkeypat
     assert result.outcome == "failed" and "mend_set_aside" in codes(result.report)
 
 
+def test_a_mend_is_kept_where_the_model_only_magnifies_its_rounding(variant_of):
+    n = Net()
+    spectrum = n.op("DFT", n.input("frames", [1, 20, 1]), axis=1)
+    model = n.model(n.op("Sin", n.op("Mul", spectrum, n.real(1e7))), [1, 20, 2])
+    assert "magnifies" in mended_variant(variant_of(model), [], {}).account()
+
+
+def test_two_engines_read_a_size_that_the_data_decide_between_them(saved, tmp_path):
+    examples = [example_for(cases.resize_by_durations()) | {"logits": np.full(8, it, np.float32)} for it in (0, 9, -2)]
+    np.savez(tmp_path / "in.npz", **examples[0])
+    model = saved(cases.resize_by_durations())
+    result = buildprof.diagnose(model, out=tmp_path / "run", inputs=tmp_path / "in.npz")
+    assert len(result.engines) == 2 and "from 1 to 80" in message(result, "contract_changed")
+    manifest = json.loads((tmp_path / "run/manifest.json").read_bytes())
+    assert [it["name"] for it in (*manifest["inputs"], *manifest["outputs"])] == ["logits", "voice", "result"]
+    (size,) = (it for it in manifest["pieces"][1]["inputs"] if it["shape_tensor"])
+    assert manifest["pieces"][1]["data_sizes"] == [size["name"]] and size["profiles"][0]["max"] == [80]
+    for feeds in examples:
+        pieces = sorted((tmp_path / "run/onnx").glob("*.onnx"))
+        np.testing.assert_allclose(run_chain(pieces, feeds)["result"], run_chain([model], feeds)["result"], atol=1e-5)
+    assert buildprof.build(tmp_path / "run/recipe.json", out=tmp_path / "again").outcome == "built"
+    short = buildprof.diagnose(model, out=tmp_path / "short", inputs=tmp_path / "in.npz", max_data_size=39)
+    assert short.outcome == "failed" and "40 to 40" in message(short, "data_size_out_of_range")
+
+
 def test_a_model_that_builds_is_not_touched(saved, tmp_path):
     result = buildprof.diagnose(saved(cases.squeeze_if()), out=tmp_path / "run")
     assert result.report["result"]["step"] == "as given" and "model_mended" not in codes(result.report)

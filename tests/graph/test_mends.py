@@ -1,5 +1,6 @@
 """Each mend against onnxruntime, over its op's attributes and shapes."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from onnx import helper
 from benchmarks.refused_models import choose, drop_if_one, rank_is
 from benchmarks.small_net import Net
 from buildprof.graph.mends import draft, large_topk
-from buildprof.graph.mends.catalogue import mend_for
 from buildprof.graph.mends.mender import mended
 from buildprof.graph.model import Model
 from buildprof.graph.walk import all_nodes
@@ -373,6 +373,40 @@ def test_an_op_that_onnx_defines_as_a_function(op, shape):
     c.check(y, refused=[op], gone=[op], error=1e-3)
 
 
-def test_what_would_be_mended_is_told_without_the_model():
-    assert mend_for("Col2Im").name == "col2im" and mend_for(error="K exceeds the maximum value allowed (3840)")
-    assert not (mend_for("Det") or mend_for("Resize") or mend_for("DynamicQuantizeLinear", "UINT8 is not supported"))
+@given(
+    one_of(["nearest", "linear"]),
+    one_of(["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]),
+    one_of(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
+    st.lists(one_of([1, 2, 3, 0.5, 0.25, 1.5]), min_size=2, max_size=2).filter(lambda it: it != [1, 1]),
+    st.integers(4, 9),
+)
+def test_resize_as_gathers(mode, coordinates, rounding, scales, length):
+    c, settings = Case(), {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    y = c.op("Resize", c.noise(1, 2, 8, length, varying=[3]), "", c.real([1, 1, *scales]), **settings)
+    assert not c.mend(y).replaced
+    c.check(y, refused=["Resize"], gone=["Resize"])
+
+
+def assigned_along_an_axis(c, shape, axis, length, *, grid=True):
+    """x[:, at] = x[:, at] / exp(w[at]) + 1, as PyTorch exports it."""
+    x, w = c.noise(*shape), c.noise(length, *shape[axis + 1 :])
+    at = c.op("Squeeze", c.op("NonZero", c.op("Greater", c.noise(length), c.real(-0.3))), c.ints([0]))
+    ranges = [c.op("Range", c.ints(0), c.ints(it), c.ints(1)) for it in shape[:axis]]
+    indices = [c.op("Reshape", it, c.ints([-1] + [1] * (axis - place) * grid)) for place, it in enumerate(ranges)]
+    together = c.op("Shape", functools.reduce(functools.partial(c.op, "Add"), [*indices, at]))
+    columns = [c.op("Unsqueeze", c.op("Expand", it, together), c.ints([-1])) for it in (*indices, at)]
+    new = c.op("Add", c.op("Div", c.op("Gather", x, at, axis=axis), c.op("Exp", c.op("Gather", w, at))), c.real(1))
+    new = c.op("Reshape", new, c.op("Concat", together, c.ints(shape[axis + 1 :]), axis=0), allowzero=1)
+    return c.op("ScatterND", x, c.op("Concat", *columns, axis=-1), new)
+
+
+@given(shapes(2, 4), st.integers(1, 3), flag)
+def test_masked_assignment_along_an_axis(shape, axis, is_short):
+    c, axis = Case(), min(axis, len(shape) - 1)
+    shape[axis] += 3
+    c.check(assigned_along_an_axis(c, shape, axis, shape[axis] - is_short), gone=["NonZero"])
+
+
+def test_indices_that_pair_up_with_the_masks_are_declined():
+    c = Case()
+    assert "one axis" in str(c.mend(assigned_along_an_axis(c, [3, 5], 1, 5, grid=False)).declined)

@@ -119,3 +119,8 @@ def test_a_damaged_manifest_is_refused(case, tmp_path):
     assert "outside its folder" in case("run")[0]
     path.write_text(text.replace('"schema": 2', '"schema": 3'))
     assert "newer than this runtime" in case("run")[0]
+
+
+def test_a_size_from_the_data_is_unknown_before_a_run_and_never_replayed(case, tmp_path):
+    ship(tmp_path / "run", [*DECODER[:3], DECODER[3] | {"data_sizes": ["size"]}], ["logits", "present.0", "present.1"])
+    assert "-1" in case("shapes")[0] and case("replay")[3].startswith("0 launches")

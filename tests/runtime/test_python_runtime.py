@@ -190,3 +190,16 @@ def test_the_documented_files_of_a_real_run_are_enough(driver, tmp_path, monkeyp
     with buildprof.load("run", cuda_graph=True) as engines:
         for got in (y, engines.infer(feeds)["y"], engines.infer(feeds)["y"]):
             np.testing.assert_allclose(got, run_chain([model], feeds)["y"], atol=1e-4)
+
+
+def test_a_size_from_the_data_is_read_again_on_every_run(driver):
+    counts = "a (float[2] x) => (int64[2] size) { size = Cast<to=7>(x) }"
+    ship([counts, PIECES[2]], ["y"])
+    manifest = json.loads(Path("run/manifest.json").read_text())
+    manifest["pieces"][1]["data_sizes"] = ["size"]
+    Path("run/manifest.json").write_text(json.dumps(manifest))
+    chain, present = load("run"), np.ones((1, 2), np.float32)
+    bind(chain, x=np.ones(2, np.float32), present=present)
+    assert -1 in chain.get_tensor_shape("y")
+    for rows in (3, 3, 3, 5):
+        assert chain.infer({"x": np.float32([rows, 2]), "present": present})["y"].shape == (rows, 2)

@@ -298,6 +298,8 @@ class Search:
             piece.build_input.path.exists() for it in filter(None, [self.best, *self.kept]) for piece in it.pieces
         )
 
+    examples = ()
+
     def check_onnx(self, attempt):
         return None
 

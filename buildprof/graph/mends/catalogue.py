@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 
@@ -12,9 +11,9 @@ class Kind:
     ops: tuple[str, ...]  # none: any
     did: str
     in_the_source: str = ""
-    errors: str = ""  # how TensorRT words the refusal, where it may name no op
     only_if_refused: bool = False  # some versions build these ops as they are
     is_a_repair: bool = False  # it changes no operand's value, so it may be made where nothing can run the original
+    loses_digits: bool = False
 
 
 SEQUENCE_OPS = (
@@ -36,7 +35,6 @@ KINDS = (
         ("If",),
         "each became the branch that it takes at all of your shapes",
         "Give squeeze() only axes of a fixed size, or index with [..., 0]; trace the model in place of scripting it.",
-        r"IIfConditional|If.*(same shape|same number of dim)",
     ),
     Kind(
         "sequences",
@@ -55,7 +53,6 @@ KINDS = (
         (),
         "operands of two types, which onnxruntime refuses too, were cast to one without loss",
         "Cast the operands to one type before the export.",
-        r"incompatible types|(must|should) (all )?(be of|have) (the )?same (input )?type|types? (must match|mismatch)",
         is_a_repair=True,
     ),
     Kind(
@@ -63,10 +60,9 @@ KINDS = (
         (),
         "uint8 is held in a wider type inside the graph",
         "Use bool for masks, and cast an image to float first.",
-        r"\bk?uint8\b",
         is_a_repair=True,
     ),
-    Kind("doubles", (), "double became float inside the graph", "Compute in float32.", r"\bdouble\b"),
+    Kind("doubles", (), "double became float inside the graph", "Compute in float32.", loses_digits=True),
     Kind(
         "masked_assignment",
         ("ScatterND",),
@@ -74,23 +70,26 @@ KINDS = (
         "Write torch.where(mask, new, x) in place of x[mask] = new.",
     ),
     Kind(
+        "masked_axis",
+        ("ScatterND",),
+        "Where replaces an assignment through NonZero",
+        "Write torch.where(mask, new, x) in place of x[:, mask] = new.",
+    ),
+    Kind(
         "scatters",
         ("ScatterElements", "ScatterND"),
         'a one-hot table does the reduction, and reduction="none" is left out',
-        errors=r"ScatterReduction|Unsupported reduction type|Scatter.*reduction|Attribute reduction",
         only_if_refused=True,
     ),
-    Kind(
-        "large_topk", ("TopK",), "several TopKs of at most 3,840 replace each", "Keep K at 3,840 or less.", r"\b3840\b"
-    ),
+    Kind("large_topk", ("TopK",), "several TopKs of at most 3,840 replace each", "Keep K at 3,840 or less."),
     Kind("col2im", ("Col2Im",), "a Gather puts the patches in place", "For patches that tile, reshape and permute."),
     Kind(
         "antialiased_resize",
         ("Resize",),
         "a MatMul for each axis applies the antialiasing filter",
         "Resize before the model, or with antialias=False.",
-        r"antialias",
     ),
+    Kind("resize_as_gathers", ("Resize",), "Gathers replace each Resize", only_if_refused=True),
     Kind("fourier", ("DFT", "STFT"), "a product with the Fourier basis replaces each"),
     Kind("grid_sample_5d", ("GridSample",), "Gathers sample the volume", only_if_refused=True),
     Kind("fused_ops", _FUSED_OPS, "onnxruntime's fused ops were written out", _UNOPTIMIZED),
@@ -105,14 +104,3 @@ KINDS = (
         only_if_refused=True,
     ),
 )
-# Of these ops only one form is mended, so the op alone does not tell.
-_TOLD_BY_THE_ERROR = ("Identity", "Resize", "TopK", "QuantizeLinear", "DequantizeLinear", "Attention", "Gelu")
-
-
-def mend_for(op_type: str = "", error: str = "") -> Kind | None:
-    """What `diagnose` would try on a refused op, or on an error's text. Only the model can tell whether it applies."""
-    if any(op in f"{op_type} {error}" for op in QUANTIZED_FOR_A_CPU) or re.search("zero.?point", error, re.IGNORECASE):
-        return None
-    by_error = (it for it in KINDS if it.errors and re.search(it.errors, error, re.IGNORECASE))
-    by_op = (it for it in reversed(KINDS) if op_type in it.ops and op_type not in _TOLD_BY_THE_ERROR)
-    return next(by_error, None) or next(by_op, None)

@@ -5,16 +5,21 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Mapping
 
+import onnx
+
+from buildprof.util.subprocess_call import SubprocessFailed
 from buildprof.util.units import counted, listed
 
 from ..io.load import load_model
-from ..io.weights import save_model
+from ..io.weights import ModelFile, save_model
 from ..model import Model
+from ..reference.tolerances import graph_tolerance
 from ..scratch import Mismatch, NotCompared, TransformError
 from ..variant import Variant
 from .catalogue import KINDS
 from .mender import Mended, mended
 from .mode_inputs import with_values_pinned
+from .side_by_side import pairs_match, side_by_side
 
 _MOST_NODES_NAMED = 3
 
@@ -61,8 +66,27 @@ def mended_variant(given: Variant, refused: Collection[str], pinned: Mapping[str
     except NotCompared as reason:
         variant.unchecked, variant.caveat = True, f"It was not compared with yours: {reason}."
     except Mismatch as mismatch:
-        raise Mismatch(f"the mended model was set aside, since {str(mismatch).partition(': ')[2]}") from None
+        how = str(mismatch).partition(": ")[2]
+        if pinned or not _differs_only_by_rounding(result, given):
+            raise Mismatch(f"the mended model was set aside, since {how}") from None
+        variant.caveat = f"Each new node gives what yours does, but the model magnifies their rounding: {how}."
     return variant
+
+
+def _differs_only_by_rounding(result: Mended, given: Variant) -> bool:
+    """The phase of a Fourier transform, say, is anything at all where its magnitude is nearly zero."""
+    if any(kind.loses_digits for kind in result.replaced):
+        return False
+    model, scratch = given.model, given.scratch
+    onnx.save(side_by_side(model, result.model), graph := scratch.folder / f"{result.model.digest[:16]}.pairs.onnx")
+    source = ModelFile(model.source)
+    inputs = [
+        it for it in given.inputs_to_compare_on(model, given.profiles, source, rests_on_proofs=True) if it.expected
+    ]
+    try:
+        return scratch.call(pairs_match, source, graph, inputs, graph_tolerance(model))
+    except SubprocessFailed:
+        return False
 
 
 def _as_a_file(model: Model, given: Variant) -> Model:
@@ -78,10 +102,11 @@ def _compare(variant: MendedVariant, model: Model, given: Variant) -> str:
     """With `model`, or if onnxruntime cannot run that, with it once its types are repaired. Gives the caveat."""
 
     def compare_with(reference: Model) -> str:
-        # The files are compared as they are, whatever is done to them for the builder.
-        scratch = dataclasses.replace(given.scratch, fp16_converter=None, builder_ignores_axes=False)
-        own, other = (Variant(it, given.profiles, scratch) for it in (variant.model, reference))
-        return other.verify([own.whole()]) or ""
+        source = ModelFile(reference.source)
+        inputs = given.inputs_to_compare_on(reference, given.profiles, source, rests_on_proofs=True)
+        return (
+            given.scratch.compare(source, [ModelFile(variant.model.source)], inputs, graph_tolerance(reference)) or ""
+        )
 
     try:
         return compare_with(model if model is given.model else _as_a_file(model, given))

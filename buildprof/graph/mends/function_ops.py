@@ -16,7 +16,8 @@ def mend(node: NodeProto, draft: Draft) -> Replacement:
     if node.domain or not onnx.defs.has(node.op_type, draft.opset):
         return None
     schema = onnx.defs.get_schema(node.op_type, draft.opset)
-    if not (definition := _definition(schema, node, draft)).node:
+    definition = _definition(schema, node, draft)
+    if not definition.node or any(it.op_type == "Loop" for it in definition.node):  # as Range's is, which helps none
         return None
     names: dict[str, str] = defaultdict(draft.fresh_name, {"": ""})
     names.update(zip(definition.input, [*node.input, *[""] * len(definition.input)], strict=False))

@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 
 from .draft import CannotMend, Draft, Replacement, operand, setting
 
-_ELEMENTWISE = (
+ELEMENTWISE = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Neg", "Abs", "Sqrt", "Exp", "Log", "Reciprocal", "Relu"),
     *("Tanh", "Sigmoid", "Sin", "Cos", "Erf", "Floor", "Ceil", "Round", "Sign", "Clip", "Cast", "Identity", "Where"),
     *("Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual", "Not", "And", "Or", "LeakyRelu", "Softplus"),
@@ -37,7 +37,7 @@ def _mask_of(indices: str, draft: Draft) -> str:
     return found.input[0] if found else ""
 
 
-def _origin(name: str, draft: Draft, depth: int = _DEEPEST_MASK) -> Hashable:
+def origin(name: str, draft: Draft, depth: int = _DEEPEST_MASK) -> Hashable:
     """Equal for two tensors that are computed alike: an export may make one mask anew for each use."""
     node, value = draft.writer(name), draft.value_if_known(name)
     if value is not None and value.size == 1:
@@ -45,11 +45,11 @@ def _origin(name: str, draft: Draft, depth: int = _DEEPEST_MASK) -> Hashable:
     if node and node.op_type in ("Identity", "Expand", "Cast"):
         source = node.input[0]
         if draft.type_of(source) == draft.type_of(name) and draft.sizes(source) == draft.sizes(name):
-            return _origin(source, draft, depth)
-    if not (node and depth and node.op_type in _ELEMENTWISE):
+            return origin(source, draft, depth)
+    if not (node and depth and node.op_type in ELEMENTWISE):
         return name
     settings = tuple(it.SerializeToString() for it in node.attribute)
-    return node.op_type, settings, tuple(_origin(it, draft, depth - 1) for it in node.input)
+    return node.op_type, settings, tuple(origin(it, draft, depth - 1) for it in node.input)
 
 
 def _everywhere(name: str, mask: str, rest: int, draft: Draft) -> str:
@@ -60,16 +60,14 @@ def _everywhere(name: str, mask: str, rest: int, draft: Draft) -> str:
     if node is None:
         return ""
     if node.op_type == "GatherND" and not setting(node, "batch_dims") and (other := _mask_of(node.input[1], draft)):
-        is_alike = (
-            _origin(other, draft) == _origin(mask, draft) and draft.rank(node.input[0]) == draft.rank(mask) + rest
-        )
+        is_alike = origin(other, draft) == origin(mask, draft) and draft.rank(node.input[0]) == draft.rank(mask) + rest
         return node.input[0] if is_alike else ""
     if node.op_type == "ConstantOfShape":
         return draft.again(node, [draft.constant([1])])[0]
     if node.op_type == "Expand" or (not rest and (_flattens(node, draft) or _takes_the_first(node, draft))):
         return _everywhere(node.input[0], mask, rest, draft)
     # Outside the mask a divisor may be zero, which only floats bear.
-    if node.op_type not in _ELEMENTWISE or (node.op_type == "Div" and draft.dtype(node.input[0]).kind in "iu"):
+    if node.op_type not in ELEMENTWISE or (node.op_type == "Div" and draft.dtype(node.input[0]).kind in "iu"):
         return ""
     inputs = [it and _everywhere(it, mask, rest, draft) for it in node.input]
     return draft.again(node, inputs)[0] if list(map(bool, inputs)) == list(map(bool, node.input)) else ""
@@ -87,7 +85,7 @@ def _takes_the_first(node: NodeProto, draft: Draft) -> bool:
     )
 
 
-def _needs_nonzero(name: str, draft: Draft) -> bool:
+def needs_nonzero(name: str, draft: Draft) -> bool:
     pending, seen = [name], {name}
     while pending:
         if node := draft.writer(pending.pop()):
@@ -102,7 +100,7 @@ def _in_turn(updates: str, chosen: str, draft: Draft) -> str:
     """As masked_scatter does: the nth place under the mask gets the nth value."""
     node = draft.writer(updates)
     values = node.input[0] if node and _takes_the_first(node, draft) else updates
-    if _needs_nonzero(values, draft):
+    if needs_nonzero(values, draft):
         raise CannotMend("the values that it assigns are not computed place by place")
     ones = draft.reshape(draft.cast(chosen, TensorProto.INT32), -1)
     turns = draft.add("Sub", draft.add("CumSum", ones, draft.constant(0)), ones)

@@ -34,7 +34,10 @@ def propose(step: Step, seen: Evidence) -> Answer:
     ):
         raise Skip
     before, modes = last.plan.transform(Mend) or Mend(), mode_inputs(original)
-    pinned = seen.steady_values(modes) if modes and "values" in seen.options.allowed else {}
+    values = {
+        name: {int(it[name].item()) for it in seen.examples} for name in modes if "values" in seen.options.allowed
+    }
+    pinned = {name: min(each) for name, each in values.items() if len(each) == 1}
     for refused in _suspects(set(before.refused), last):
         how = Mend(tuple(sorted(refused)), tuple(pinned.items()))
         try:
