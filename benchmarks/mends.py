@@ -19,7 +19,7 @@ from . import refused_models as cases
 from .running import diagnose, header, row
 
 MOST_SECONDS_OF_MENDING = 5
-ALL = {it.__name__: it for it in (*cases.MENDED, cases.if_mode_input, *cases.BUILT_BY_RTX)}
+ALL = {it.__name__: it for it in (*cases.MENDED, cases.if_mode_input, cases.resize_by_durations, *cases.BUILT_BY_RTX)}
 
 
 def example_for(model, rate=48000):

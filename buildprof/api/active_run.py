@@ -22,7 +22,7 @@ from buildprof.executor.timing_cache import SharedCache
 from buildprof.graph.digests import architecture_digest
 from buildprof.graph.fp16.converter import Fp16Converter
 from buildprof.graph.model import describe_value
-from buildprof.graph.older_opset import with_axes_as_attributes
+from buildprof.graph.older_opset import in_older_forms
 from buildprof.graph.scratch import Scratch
 from buildprof.graph.simplify.pipeline import Preparation
 from buildprof.graph.variant import Variant
@@ -71,14 +71,14 @@ class ActiveRun(Destination):
         subproc = self._cleanup.enter_context(closing(Subprocess(self.job.memory)))
         options = self.job.options
         narrows = options.settings.fp16 and "fp16" not in options.builder.lacks
-        ignores_axes = options.traits.ignores_axes_inputs
+        misreads = options.traits.misreads_new_opsets
         return Scratch(
             self.folder.work,
             subproc,
             options.until,
             self._fp16_converter,
             narrows,
-            ignores_axes,
+            misreads,
             references=self.job.references,
         )
 
@@ -240,10 +240,10 @@ def builder_findings(job: Job) -> Iterator[Finding]:
         yield Finding("setting_unsupported", message)
     if absent := [source for source in settings.tactic_sources or () if source not in builder.tactic_sources]:
         yield Finding("setting_unsupported", f"{builder} has no tactic source {' or '.join(absent)}. Leave it out.")
-    if job.options.traits.ignores_axes_inputs and with_axes_as_attributes(job.model) is not job.model:
+    if job.options.traits.misreads_new_opsets and in_older_forms(job.model) is not job.model:
         message = (
-            f"{builder} ignores the axes of a reduction in opset 18 and later, and would compute something else. "
-            "So the model is built in opset 17. Your own build of this file is likely to be wrong."
+            f"{builder} ignores a reduction's axes (opset 18) and a Shape's start and end (opset 15). So it is given "
+            "those nodes in their older forms. Your own build of this file is likely to fail, or to be wrong."
         )
         yield Finding("opset_lowered", message)
     if builder.targets:

@@ -59,7 +59,7 @@ def stored_files(run: ActiveRun, recipe: Recipe, path: Path, plan: Plan) -> Mate
     if (
         plan.compiles_repeats_once
         or any(it.suits_only_these_weights for it in plan.transforms)
-        or job.options.traits.ignores_axes_inputs
+        or job.options.traits.misreads_new_opsets
     ):
         return None
     if job.model.source_digest != recipe.model.digest or not all(

@@ -1,24 +1,60 @@
 """A model in an older opset, for a parser that would misread it.
 
 From opset 18 a reduction takes its axes as an input. TensorRT 8.6.0 ignores that input and reduces over all axes,
-without a word. ONNX's own converter cannot go down past a Split, a Pad or a Resize.
+without a word. It ignores the `start` and `end` that opset 15 gave to Shape, too. ONNX's own converter
+cannot go down past a Split, a Pad or a Resize.
 """
 
 from __future__ import annotations
 
+import numpy as np
 import onnx
-from onnx import NodeProto, helper
+from onnx import NodeProto, helper, numpy_helper
+
+from buildprof.schema.shapes import LARGEST_DIM
 
 from .io.weights import array_of
 from .model import Model, copy_of
-from .ops import STANDARD_DOMAINS
-from .walk import all_nodes
+from .ops import STANDARD_DOMAINS, attribute_of
+from .walk import all_graphs, all_nodes
 
 OPSET_WITH_AXES_AS_ATTRIBUTES = 17
 _MEANING_CHANGED = ("GridSample", "DFT")
 
 
-def with_axes_as_attributes(model: Model) -> Model:
+def in_older_forms(model: Model) -> Model:
+    """The model itself, if it has no such node."""
+    return _with_shapes_sliced(_with_axes_as_attributes(model))
+
+
+def _with_shapes_sliced(model: Model) -> Model:
+    if not any(map(_takes_part_of_a_shape, all_nodes(model.proto.graph))):
+        return model
+    proto, origins = copy_of(model.proto), dict(model.origins)
+    for graph in reversed(list(all_graphs(proto.graph))):  # a body first, since its node is then copied
+        nodes = []
+        for node in graph.node:
+            if _takes_part_of_a_shape(node):
+                whole, start, end = (f"{node.output[0]}_buildprof_{it}" for it in ("whole", "start", "end"))
+                for name, value in (
+                    (start, attribute_of(node, "start", 0)),
+                    (end, attribute_of(node, "end", LARGEST_DIM)),
+                ):
+                    graph.initializer.append(numpy_helper.from_array(np.array([value], np.int64), name))
+                nodes.append(helper.make_node("Shape", node.input, [whole], whole))
+                origins[whole] = origins.get(node.name, ())
+                node = helper.make_node("Slice", [whole, start, end], node.output, node.name)
+            nodes.append(node)
+        graph.ClearField("node")
+        graph.node.extend(nodes)
+    return model.with_proto(proto, origins)
+
+
+def _takes_part_of_a_shape(node: NodeProto) -> bool:
+    return node.op_type == "Shape" and any(it.name == "end" or it.i for it in node.attribute)
+
+
+def _with_axes_as_attributes(model: Model) -> Model:
     """The model itself, if no reduction needs that or some node has no older form."""
     if not any(map(_takes_axes_as_an_input, all_nodes(model.proto.graph))) or model.proto.functions:
         return model

@@ -23,7 +23,7 @@ from .dataflow import Dataflow
 from .fp16.masks import huge_mask_constants, with_constants_clamped
 from .io.weights import ModelFile, data_file_of, save_for_a_trial, save_without_weights
 from .model import Model
-from .older_opset import with_axes_as_attributes
+from .older_opset import in_older_forms
 from .partition.control_flow_bodies import unwrapped_bodies
 from .partition.cuts import CutPlanner, ranges_between
 from .partition.subgraphs import Extractor, Subgraph, with_entry_casts, with_tensors_renamed
@@ -101,8 +101,8 @@ class Variant:
     def as_built(self, subgraph: Subgraph) -> Subgraph:
         """All graph work is done in the model's own precision. Only what goes to the builder is converted."""
         scratch = self.scratch
-        if scratch.builder_ignores_axes:
-            return Subgraph(with_axes_as_attributes(subgraph.model), subgraph.profiles)
+        if scratch.builder_misreads_new_opsets:
+            return Subgraph(in_older_forms(subgraph.model), subgraph.profiles)
         if scratch.fp16_converter is None:
             return subgraph
         return Subgraph(

@@ -21,7 +21,7 @@ class BuilderTraits:
     scans_dynamic_shapes: bool = True
     miscompiles_loops: bool = False  # some, without a word: only a run shows that a Scan or Loop is right
     needs_entry_casts: bool = False  # without one, a piece from the middle of a transformer may be built op by op
-    ignores_axes_inputs: bool = False  # of a reduction, as opset 18 has them
+    misreads_new_opsets: bool = False  # it ignores a reduction's axes input, and a Shape's start and end
     binds_int64: bool = True
     runs_engines: bool = False
     can_refit: bool = False
@@ -61,7 +61,7 @@ def traits_of(builder: BuilderInfo) -> BuilderTraits:
     row = _TABLE[max(key for key in _TABLE if key[0] == builder.kind and key[1] <= major)]
     return replace(
         row,
-        ignores_axes_inputs=builder.kind == "tensorrt" and builder.version.startswith("8.6.0"),
+        misreads_new_opsets=builder.kind == "tensorrt" and builder.version.startswith("8.6.0"),
         runs_engines=not builder.cannot_run,
         can_refit=not builder.cannot_run and "refit" not in builder.lacks,  # a refit loads the engine
         sets_binding_types="fp16" not in builder.lacks and "input_formats" not in builder.lacks,

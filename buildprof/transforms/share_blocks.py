@@ -51,7 +51,7 @@ class ShareBlocks(Sharing, Transform, frozen=True):
         cuts = cut_at_blocks(model, variant.profiles, self.blocks_in_a_piece, measured)
         reordered = variant.reordered(cuts.flow, cuts.table)
         reordered.scratch = dataclasses.replace(
-            variant.scratch, fp16_converter=None, builder_narrows=False, builder_ignores_axes=False
+            variant.scratch, fp16_converter=None, builder_narrows=False, builder_misreads_new_opsets=False
         )  # all done
         pieces = shared_pieces(reordered, cuts, self)
         if self.narrows_weights:  # their rounding is far beyond onnxruntime's, so only a run can judge them

@@ -20,7 +20,7 @@ MODEL = """g (float[2, 4, 6] x) => (float[2, 2, 1] y) <int64[1] last = {{-1}}, i
 
 def built(variant_of, proto):
     variant = variant_of(proto)
-    variant.scratch = replace(variant.scratch, builder_ignores_axes=True)
+    variant.scratch = replace(variant.scratch, builder_misreads_new_opsets=True)
     return onnx.load(variant.whole().build_input.path)
 
 
@@ -35,3 +35,11 @@ def test_axes_become_attributes_of_a_valid_model_that_computes_the_same(variant_
 @pytest.mark.parametrize("node", ["Mish(padded)", "Pad(b, pads, , last)"])
 def test_a_model_with_no_older_form_is_left_as_it_is(variant_of, node):
     assert built(variant_of, parse(MODEL.format(node), 18)).opset_import[0].version == 18
+
+
+@pytest.mark.parametrize("part", ["start = 1", "end = -1", "start = -2, end = 2"])
+def test_part_of_a_shape_is_sliced_from_the_whole(variant_of, part):
+    proto, feeds = parse(f"g (float[2, 4, 6] x) => (int64[n] y) {{ y = Shape <{part}> (x) }}"), {"x": noise(2, 4, 6)}
+    lowered = built(variant_of, proto)
+    assert [(it.op_type, len(it.attribute)) for it in lowered.graph.node] == [("Shape", 0), ("Slice", 0)]
+    np.testing.assert_array_equal(run_chain([lowered], feeds)["y"], run_chain([proto], feeds)["y"])
