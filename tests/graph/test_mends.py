@@ -387,24 +387,27 @@ def test_resize_as_gathers(mode, coordinates, rounding, scales, length):
     c.check(y, refused=["Resize"], gone=["Resize"])
 
 
-def assigned_along_an_axis(c, shape, axis, length, *, grid=True):
+def assigned_along_an_axis(c, shape, axis, length, *, grid=True, squeezed=True):
     """x[:, at] = x[:, at] / exp(w[at]) + 1, as PyTorch exports it."""
     x, w = c.noise(*shape), c.noise(length, *shape[axis + 1 :])
-    at = c.op("Squeeze", c.op("NonZero", c.op("Greater", c.noise(length), c.real(-0.3))), c.ints([0]))
+    row = c.op("NonZero", c.op("Greater", c.noise(length), c.real(-0.3)))
+    at = c.op("Squeeze", row, c.ints([0]))
     ranges = [c.op("Range", c.ints(0), c.ints(it), c.ints(1)) for it in shape[:axis]]
     indices = [c.op("Reshape", it, c.ints([-1] + [1] * (axis - place) * grid)) for place, it in enumerate(ranges)]
     together = c.op("Shape", functools.reduce(functools.partial(c.op, "Add"), [*indices, at]))
-    columns = [c.op("Unsqueeze", c.op("Expand", it, together), c.ints([-1])) for it in (*indices, at)]
+    columns = [
+        c.op("Unsqueeze", c.op("Expand", it, together), c.ints([-1])) for it in (*indices, at if squeezed else row)
+    ]
     new = c.op("Add", c.op("Div", c.op("Gather", x, at, axis=axis), c.op("Exp", c.op("Gather", w, at))), c.real(1))
     new = c.op("Reshape", new, c.op("Concat", together, c.ints(shape[axis + 1 :]), axis=0), allowzero=1)
     return c.op("ScatterND", x, c.op("Concat", *columns, axis=-1), new)
 
 
-@given(shapes(2, 4), st.integers(1, 3), flag)
-def test_masked_assignment_along_an_axis(shape, axis, is_short):
+@given(shapes(2, 4), st.integers(1, 3), flag, flag)
+def test_masked_assignment_along_an_axis(shape, axis, is_short, squeezed):
     c, axis = Case(), min(axis, len(shape) - 1)
     shape[axis] += 3
-    c.check(assigned_along_an_axis(c, shape, axis, shape[axis] - is_short), gone=["NonZero"])
+    c.check(assigned_along_an_axis(c, shape, axis, shape[axis] - is_short, squeezed=squeezed), gone=["NonZero"])
 
 
 def test_indices_that_pair_up_with_the_masks_are_declined():

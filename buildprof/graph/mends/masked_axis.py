@@ -22,8 +22,9 @@ def mend(node: NodeProto, draft: Draft) -> Replacement:
         return None
     sizes, axis, (length,) = draft.sizes(x), len(others), draft.sizes(mask)
     rest, is_one_row = len(sizes) - axis - 1, all(it == 1 for it in (*sizes[:axis], *sizes[axis + 1 :]))
+    is_last = all(it == 1 for it in draft.sizes(chosen)[:-1])
     is_a_grid = all(_is_every_index(it, sizes[at], axis - at, draft) for at, it in enumerate(others))
-    if not (is_a_grid and (is_one_row or draft.rank(chosen) == 1) and draft.known.algebra.at_most(length, sizes[axis])):
+    if not (is_a_grid and (is_one_row or is_last) and draft.known.algebra.at_most(length, sizes[axis])):
         raise CannotMend("its mask is not known to lie along one axis of the tensor")
 
     def under_the_mask(tensor: str) -> str:
@@ -55,7 +56,7 @@ def mend(node: NodeProto, draft: Draft) -> Replacement:
 
 
 def _before(name: str, draft: Draft, op_type: str) -> str:
-    return node.input[0] if (node := draft.writer(name, op_type)) else name
+    return _before(node.input[0], draft, op_type) if (node := draft.writer(name, op_type)) else name
 
 
 def _unshaped(name: str, draft: Draft, *others: str) -> str:
