@@ -25,7 +25,7 @@ from . import thresholds
 from .block_costs import BlockCosts
 from .block_verdict import explain_blocks
 from .failures import guilty_nodes
-from .free_evidence import CompiledOnce, explain_by_elimination, explain_by_one_block, is_still_compiling
+from .free_evidence import CompiledOnce, explain_by_elimination, explain_by_one_block
 from .from_log import read_from_log
 from .layer_nodes import with_model_nodes
 from .locate_failure import locate_failure
@@ -120,9 +120,7 @@ class Diagnosis:
             return explain_blocks(self.block_costs, self.blocks_compiled_once, self.result, found)
         if self.broke or self.was_killed or self.result.status == "out_of_memory":
             return found
-        is_open = found.verdict in ("unknown", "spread") or (
-            found.verdict == "layers" and is_still_compiling(self.result)
-        )
+        is_open = found.verdict in ("unknown", "spread") or (found.verdict == "layers" and self.result.cut_short)
         # Where one block is slow, only pieces can show that it is not the rest of the model.
         if is_open and (once := self.blocks_compiled_once) and (once.blocks or self.is_explained_by_its_blocks):
             return explain_by_one_block(once, self.result, found)

@@ -55,7 +55,8 @@ def explain_by_one_block(once: CompiledOnce, plain: TrialResult, before: Bottlen
         return replace(before, explanation=before.explanation + reused)
     seconds, basis = _of_all_blocks(once, plain)
     took = f": {figure(seconds, basis)} of your build" * (seconds > 0)
-    stopped = ", which was stopped before it had compiled them" * bool(took and is_still_compiling(plain))
+    are_left = _has_blocks_left(plain)
+    stopped = ", which was stopped before it had compiled them" * bool(took and are_left)
     words = [
         f"The time comes from the number of its repeated blocks{_place(once.nodes)}{took}{stopped}.",
         _what_the_cure_shows(once),
@@ -63,7 +64,7 @@ def explain_by_one_block(once: CompiledOnce, plain: TrialResult, before: Bottlen
     blocks = [Cost(f"{once.count} repeated blocks", once.nodes, round(seconds, 2), basis)] * (seconds > 0)
     others = [*_dear_parts(once, plain), *_timed_layers(plain, before)]
     words += [f"Another cost is {it.what}: {figure(it.seconds, it.basis)}." for it in others]
-    rank = max(seconds, once.likely_least * is_still_compiling(plain))
+    rank = max(seconds, once.likely_least * are_left)
     costs = sorted([*blocks, *others], key=lambda it: -(rank if it.nodes is once.nodes else it.seconds))
     if costs and costs[0].nodes is not once.nodes:  # the blocks are not the answer
         lead = f"The time goes mostly into {costs[0].what}: {figure(costs[0].seconds, costs[0].basis)}."
@@ -71,6 +72,7 @@ def explain_by_one_block(once: CompiledOnce, plain: TrialResult, before: Bottlen
         return replace(before, explanation=" ".join(words), costs=tuple(costs))
     if any(it.seconds > seconds for it in others):
         words.append(f"Going by one block's time, all {once.count} would have cost more than that.")
+    words += ["--locate estimates what all of them cost, and --baseline measures it."] * are_left
     return replace(
         before,
         verdict="spread",
@@ -94,8 +96,10 @@ def explain_by_elimination(nodes: tuple[str, ...], count: int, plain: TrialResul
     return replace(before, explanation=words, blocks=Blocks(count, round(seconds / count, 3), basis), costs=(blocks,))
 
 
-def is_still_compiling(plain: TrialResult) -> bool:
-    return plain.cut_short and any(it.work == "compiler" and not it.finished for it in plain.timeline.layers)
+def _has_blocks_left(plain: TrialResult) -> bool:
+    """It was stopped in a ForeignNode, or before it had come to any."""
+    compiled = [it.finished for it in plain.timeline.layers if it.work == "compiler"]
+    return plain.cut_short and not (compiled and all(compiled))
 
 
 def _place(nodes: Sequence[str]) -> str:
@@ -112,7 +116,9 @@ def _of_all_blocks(once: CompiledOnce, plain: TrialResult) -> tuple[float, Basis
     spent = opaque_seconds(plain) if plain.built else _on_an_idle_host(plain)
     # Each piece of the rest paid for a new process, so too much may be taken off; but no less is left than one block.
     one_block = max((_on_an_idle_host(it.result) for it in once.blocks), default=0.0)
-    return max(spent - rest, min(spent, one_block)), "estimated" if plain.built else "lower_bound"
+    return max(
+        spent - rest, one_block if _has_blocks_left(plain) else min(spent, one_block)
+    ), "estimated" if plain.built else "lower_bound"
 
 
 def _on_an_idle_host(result: TrialResult) -> float:

@@ -21,6 +21,7 @@ from .network import ParsedNetwork
 
 _LAYERS_FOR_A_RATE = 3
 _OVERRUN = 2
+_MOST_NODES_FUSED = 20  # on average; with fewer layers than that, most of the model is in a ForeignNode
 _LAYERS_TO_TRUST_A_RATE = 8
 _TRUSTED_SHARE = 0.5  # of the work that is expected, what `at_least` counts on
 _REFORMATS_PER_COMBINATION = 3  # a tensor is converted between pairs of formats; most pairs come from the cache
@@ -184,7 +185,10 @@ class BuildProgress:
                 return None
             untried = len(self._precisions) - len(search.precisions)
             return max(0.0, each - (now - search.combination_start)) + each * untried
-        if self._timed < _LAYERS_FOR_A_RATE or not self.layers:
+        hides_the_rest = (
+            self._network.computing_nodes > _MOST_NODES_FUSED * self.layers and "compiler" not in self._rates
+        )
+        if self._timed < _LAYERS_FOR_A_RATE or not self.layers or hides_the_rest:
             return None
         return so_far  # at a random moment, a layer is halfway
 

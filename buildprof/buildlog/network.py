@@ -79,6 +79,10 @@ class ParsedNetwork:
         if len(self._members) < _MOST_NAMES:
             self._members[layer_name(name)] = tuple(dict.fromkeys(names))
 
+    @property
+    def computing_nodes(self) -> int:
+        return len(self._distinct_by_position) - 1
+
     def novelty_before(self, position: float) -> float:
         """The share of all distinct nodes that first appear before this fraction of the network."""
         counts = self._distinct_by_position

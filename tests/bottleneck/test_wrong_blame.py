@@ -1,6 +1,7 @@
 """On classic TensorRT a culprit must explain the build, and the builds that are there anyway are asked first."""
 
 import pytest
+from msgspec.structs import replace
 
 from buildprof.bottleneck.diagnosis import Diagnosis
 from buildprof.bottleneck.free_evidence import BuiltPart, CompiledOnce
@@ -60,7 +61,7 @@ def test_wide_blocks_and_a_new_process_do_not_convict_the_stem_or_head(variant_o
     (top,) = found.costs
     assert seen and (found.verdict, found.nodes, top.what) == ("spread", (), "12 repeated blocks")
     assert top.seconds == pytest.approx(executor.build_of("as given").total, rel=0.1)
-    assert not any(" block" in label for label in executor.labels("probe"))
+    assert not any("without" in label for label in executor.labels("probe"))
 
 
 @pytest.mark.parametrize(
@@ -122,3 +123,20 @@ def test_an_error_is_blamed_on_its_tensors_node_and_never_on_a_foreign_nodes_end
     executor = Simulator(lambda trial, own: message if any(it.op_type == "Abs" for it in own) else 0.5)
     assert Search(executor, variant, steps=LOCATE).bottleneck.nodes == nodes
     assert bool(executor.labels("probe")) == ("ForeignNode" in error)
+
+
+def test_blocks_that_a_stopped_build_had_not_come_to_outweigh_the_layers_before_them(variant):
+    timed = build("stopped", 0, Sin=21, Cos=12)
+    plain = replace(timed, timeline=replace(timed.timeline, layers=timed.timeline.layers[:2]))
+    once = shared(variant, 15, build("built", 2, Sin=6))
+    found = Diagnosis(variant, Settings(), plain, 60, blocks_compiled_once=once).bottleneck
+    assert (found.costs[0].what, found.costs[0].basis, found.nodes) == ("30 repeated blocks", "lower_bound", ())
+
+
+def test_locate_estimates_all_the_blocks_from_a_few(variant_of):
+    steps = (LOCATE[0], Step("shared", "share", model="original"), LOCATE[1])
+    executor = Simulator(lambda trial, nodes: 4 + 6 * blocks_in(nodes), jobs=4)
+    variant = variant_of(model_of(transformer, 24))
+    (top,) = Search(executor, variant, budget=None, steps=steps, always_locate=True).bottleneck.costs
+    assert top.basis == "estimated" and top.low < 6 * 24 < top.high and top.seconds == pytest.approx(6 * 24, rel=0.2)
+    assert not any("without" in label for label in executor.labels("probe"))

@@ -67,3 +67,9 @@ def test_only_a_build_that_was_cut_short_stores_its_forecast():
     stored = msgspec.json.decode(msgspec.json.encode(tracker.timeline(end=30)), type=Timeline)
     assert stored.forecast == tracker.forecast(30) is not None
     assert tracker.timeline().forecast is None
+
+
+def test_layers_before_a_foreign_node_that_holds_the_model_say_nothing_of_it():
+    entries = network_of([("Sin", it, 2.0) for it in range(6)] + [("MatMul", 0, 0.0)] * 300)
+    fused = [(at, level, text.replace("removal: 306", "removal: 9")) for at, level, text in entries]
+    assert tracked(entries, 9).forecast(9) and tracked(fused, 9).forecast(9) is None
