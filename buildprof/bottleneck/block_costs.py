@@ -1,6 +1,6 @@
 """What a repeated block costs to build, and which part of it: a few blocks are built with and without each part.
 
-Where the builder times tactics, a probe's time varies by more than a part costs, so only whole blocks are built.
+Only for builders that time no tactics. On the others, a probe's time varies by more than a part of a block costs.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from buildprof.schema.trials import TrialResult
 from buildprof.util.units import counted
 
 from .probes import OutOfTime, ProbeRunner, in_parallel
-from .thresholds import STEEPEST_IN_BLOCKS
 
 _LEAST_NOISE = 0.08  # of a build's time
 _LEAST_SIGNAL_SECONDS = 1.5
@@ -45,7 +44,6 @@ class BlockCosts:
     nodes: tuple[str, ...]  # of all the blocks
     count: int
     nodes_in_a_block: int
-    steepest_power: float  # of their number, with which their time may grow
     seconds: dict[int, float] = dataclasses.field(default_factory=dict)  # by the number of blocks that were built
     noise: float = 0.0  # of the largest probe's seconds
     rest: float | None = None  # what all else in the model adds
@@ -74,7 +72,7 @@ def measure_blocks(variant: Variant, probe_runner: ProbeRunner) -> BlockCosts | 
         return None
     try:
         probes.grow()
-        if probes.costs.is_clear and probes.times_parts:
+        if probes.costs.is_clear:
             probes.take_apart()
     except (OutOfTime, TransformError):
         pass
@@ -92,8 +90,7 @@ class _BlockProbes:
         # Two builds on one core's threads take a quarter longer each, which is as much as a part may save.
         self._turns = threading.Semaphore(max(1, probe_runner.options.jobs // 2))
         nodes = self._names(self._first(len(blocks)))
-        self.times_parts = not probe_runner.options.traits.times_tactics
-        self.costs = BlockCosts(nodes, len(blocks), len(blocks[0]), STEEPEST_IN_BLOCKS if self.times_parts else 1)
+        self.costs = BlockCosts(nodes, len(blocks), len(blocks[0]))
 
     def _names(self, positions: Sequence[int]) -> tuple[str, ...]:
         return self._variant.model.user_names(self._variant.flow.data_nodes[at].name for at in positions)
@@ -110,8 +107,7 @@ class _BlockProbes:
                 return
             enough = max(_LEAST_SIGNAL_SECONDS, 2 * costs.seconds[1])
             too_long = 2 * costs.seconds[costs.most] > max(self._probe_runner.options.budget, 4 * _LEAST_SIGNAL_SECONDS)
-            is_enough = (costs.added >= enough and costs.most >= _FEWEST) if self.times_parts else costs.is_clear
-            is_done = is_enough or too_long or costs.most == costs.count
+            is_done = (costs.added >= enough and costs.most >= _FEWEST) or too_long or costs.most == costs.count
             counts = [] if is_done else [min(2 * costs.most, costs.count)]
 
     def _with_blocks(self, count: int) -> bool:

@@ -39,7 +39,9 @@ def explain_blocks(found: BlockCosts, once: CompiledOnce | None, plain: TrialRes
         others = tuple(itertools.filterfalse(frozenset(part.nodes).__contains__, found.nodes))
         costs = [cost(part.what, part.nodes, share, noise), cost("the rest of the blocks", others, 1 - share, noise)]
         words.append(f"In a block, {part.what} {_percent(share, noise)} of that.")
-    elif found.parts is not None:
+    elif found.parts is None:
+        words.append("Probes could not time its parts.")
+    else:
         words.append("Probes cannot tell that any part of a block costs most.")
     if found.fixed_shapes - found.noise >= thresholds.LEAST_SHARE_OF_A_SETTING * whole:
         costs.append(cost("dynamic shapes", (), found.fixed_shapes / whole, noise))
@@ -100,7 +102,7 @@ def _all_blocks(found: BlockCosts, plain: TrialResult) -> tuple[float, float, fl
         seconds = plain.seconds - once
         return least, seconds, NOISE * plain.seconds - once / 2
     low = thresholds.LOWEST_OF_ALL_BLOCKS * (found.added - found.noise) * scale
-    growth = (found.count / found.most) ** (found.steepest_power - 1)
+    growth = (found.count / found.most) ** (thresholds.STEEPEST_IN_BLOCKS - 1)
     high = thresholds.HIGHEST_OF_ALL_BLOCKS * (found.added + found.noise) * scale * growth
     if found.rest is not None:  # then nothing else can explain the time that the build has taken
         low, high = max(low, least), max(high, 2 * (plain.seconds - once))

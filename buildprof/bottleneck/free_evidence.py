@@ -72,7 +72,7 @@ def explain_by_one_block(once: CompiledOnce, plain: TrialResult, before: Bottlen
         return replace(before, explanation=" ".join(words), costs=tuple(costs))
     if any(it.seconds > seconds for it in others):
         words.append(f"Going by one block's time, all {once.count} would have cost more than that.")
-    words += ["--locate estimates what all of them cost, and --baseline measures it."] * are_left
+    words += ["--baseline lets your build end, and so measures them all."] * are_left
     return replace(
         before,
         verdict="spread",

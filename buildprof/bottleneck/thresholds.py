@@ -38,7 +38,7 @@ LOWEST_IN_THE_MODEL, HIGHEST_IN_THE_MODEL = 0.4, 3.0
 
 # What repeated blocks cost.
 LOWEST_OF_ALL_BLOCKS, HIGHEST_OF_ALL_BLOCKS = 0.6, 1.5  # a whole build's time, against the sum of its blocks' probes
-STEEPEST_IN_BLOCKS = 1.6  # RTX's time goes with at most this power of their number; classic 8.6's was linear
+STEEPEST_IN_BLOCKS = 1.6  # the compiler's time goes with at most this power of their number
 LEAST_OF_THE_TIME_SEEN = 0.8  # what the whole build would take alone, since other builds ran beside it
 LEAST_OF_A_LONE_BLOCK = 0.25  # on classic 8.6, each of many blocks cost 0.25 to 1.1 of one that was compiled alone
 CLEAR_OF_A_BLOCK = 2  # times one block's build: a stem that takes less may hold a block, or have paid for a new process

@@ -61,7 +61,7 @@ def test_wide_blocks_and_a_new_process_do_not_convict_the_stem_or_head(variant_o
     (top,) = found.costs
     assert seen and (found.verdict, found.nodes, top.what) == ("spread", (), "12 repeated blocks")
     assert top.seconds == pytest.approx(executor.build_of("as given").total, rel=0.1)
-    assert not any("without" in label for label in executor.labels("probe"))
+    assert not any(" block" in label for label in executor.labels("probe"))
 
 
 @pytest.mark.parametrize(
@@ -131,12 +131,3 @@ def test_blocks_that_a_stopped_build_had_not_come_to_outweigh_the_layers_before_
     once = shared(variant, 15, build("built", 2, Sin=6))
     found = Diagnosis(variant, Settings(), plain, 60, blocks_compiled_once=once).bottleneck
     assert (found.costs[0].what, found.costs[0].basis, found.nodes) == ("30 repeated blocks", "lower_bound", ())
-
-
-def test_locate_estimates_all_the_blocks_from_a_few(variant_of):
-    steps = (LOCATE[0], Step("shared", "share", model="original"), LOCATE[1])
-    executor = Simulator(lambda trial, nodes: 4 + 6 * blocks_in(nodes), jobs=4)
-    variant = variant_of(model_of(transformer, 24))
-    (top,) = Search(executor, variant, budget=None, steps=steps, always_locate=True).bottleneck.costs
-    assert top.basis == "estimated" and top.low < 6 * 24 < top.high and top.seconds == pytest.approx(6 * 24, rel=0.2)
-    assert not any("without" in label for label in executor.labels("probe"))

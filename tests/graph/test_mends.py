@@ -413,3 +413,18 @@ def test_masked_assignment_along_an_axis(shape, axis, is_short, squeezed):
 def test_indices_that_pair_up_with_the_masks_are_declined():
     c = Case()
     assert "one axis" in str(c.mend(assigned_along_an_axis(c, [3, 5], 1, 5, grid=False)).declined)
+
+
+@given(shapes(1, 3, 3), st.integers(1, 2))
+def test_a_conv_of_computed_weights_states_its_kernel(kernel, stride):
+    c = Case()
+    y = c.op("Conv", c.noise(1, 2, *[5] * len(kernel)), c.noise(3, 2, *kernel), strides=[stride] * len(kernel))
+    (conv,) = (it for it in c.check(y, refused=["Conv"]).graph.node if it.op_type == "Conv")
+    assert helper.get_node_attr_value(conv, "kernel_shape") == kernel
+
+
+def test_the_axes_that_a_definition_computes_become_a_constant():
+    c = Case(opset=23)
+    graph = c.check(c.op("RMSNormalization", c.noise(2, 3, 4), c.weight(4)), refused=["RMSNormalization"]).graph
+    (mean,) = (it for it in graph.node if it.op_type == "ReduceMean")
+    assert mean.input[1] in [it.name for it in graph.initializer]

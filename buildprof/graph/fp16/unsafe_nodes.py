@@ -69,10 +69,14 @@ def unsafe_for_a_builder(model: ModelProto, types: Mapping[str, TypeProto]) -> s
     """Sums of squares and angles, with the tables of positions around those. A builder's FP16 flag narrows them too.
 
     Trained decoders overflow in the first. A builder's own normalization layers compute in FP32 already.
+    Arithmetic on indices is left alone: with that held in FP32, 8.6 cannot compile the rest of its block in FP16.
     """
     nodes, constants = list(model.graph.node), _float_constants(model)
     in_range = {name: it for name, it in constants.items() if not exceeds_fp16(it)}  # a mask's are clamped instead
-    needing_digits, bookkeeping = _needing_digits(nodes, types), _bookkeeping(model, types, constants)
+    needing_digits, bookkeeping = (
+        _needing_digits(nodes, types, whole_numbers=False),
+        _bookkeeping(model, types, constants),
+    )
     found = _out_of_range(nodes, types, in_range, ()) | needing_digits
     for order, near, far in ((nodes, reads, writes), (nodes[::-1], writes, reads)):
         joined: set[str] = set()
@@ -177,7 +181,7 @@ def _makes_whole_numbers(node: NodeProto, types: Mapping[str, TypeProto]) -> boo
     return (to_integers or node.op_type in _COUNTING) and is_float(types.get(node.input[0]))
 
 
-def _needing_digits(nodes: list[NodeProto], types: Mapping[str, TypeProto]) -> set[str]:
+def _needing_digits(nodes: list[NodeProto], types: Mapping[str, TypeProto], *, whole_numbers: bool = True) -> set[str]:
     """Sines and floats that become whole numbers, with what leads into them.
 
     In FP16 an angle of 1,000 is off by a quarter of a radian, and a token id above 2,048 may be another token's.
@@ -186,7 +190,7 @@ def _needing_digits(nodes: list[NodeProto], types: Mapping[str, TypeProto]) -> s
     found = set()
     for node in reversed(nodes):
         left = _ANGLE_REACH if node.op_type in ("Sin", "Cos") else max((reach[it] for it in writes(node)), default=0)
-        if _makes_whole_numbers(node, types):
+        if whole_numbers and _makes_whole_numbers(node, types):
             left = math.inf
         if left and node.op_type not in PRODUCTS:
             found.add(node.name)

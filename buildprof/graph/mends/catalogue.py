@@ -90,6 +90,7 @@ KINDS = (
         "Resize before the model, or with antialias=False.",
     ),
     Kind("resize_as_gathers", ("Resize",), "Gathers replace each Resize", only_if_refused=True),
+    Kind("kernel_shapes", ("Conv",), "each now states its kernel's shape", only_if_refused=True),
     Kind("fourier", ("DFT", "STFT"), "a product with the Fourier basis replaces each"),
     Kind("grid_sample_5d", ("GridSample",), "Gathers sample the volume", only_if_refused=True),
     Kind("fused_ops", _FUSED_OPS, "onnxruntime's fused ops were written out", _UNOPTIMIZED),

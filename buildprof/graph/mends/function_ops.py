@@ -41,6 +41,9 @@ def mend(node: NodeProto, draft: Draft) -> Replacement:
         return inner
 
     for inner in map(bind, definition.node):
+        if inner.op_type.startswith("Reduce"):  # a parser wants its axes as a constant, and a definition computes them
+            values = ((name, draft.value_if_known(name)) for name in inner.input[1:])
+            inner.input[1:] = [name if value is None else draft.constant(value) for name, value in values]
         if inner.op_type == "CastLike" and (target := draft.type_of(inner.input[1])):  # which is new itself
             draft.add("Cast", inner.input[0], to=target, output=inner.output[0])
         else:

@@ -22,15 +22,14 @@ def propose(step: Step, seen: Evidence) -> Answer:
     if not diagnosis.probed and _may_have_a_culprit(diagnosis, seen):
         return Probe()
     is_explained = diagnosis.blocks_probed or diagnosis.is_narrowed_down or diagnosis.broke
-    is_asked_for = options.always_locate or not (options.first or options.traits.times_tactics)
-    return Probe(of_blocks=True) if is_asked_for and not is_explained else None
+    if options.traits.times_tactics:  # there, a probe's time varies by more than a part of a block costs
+        return None
+    return None if is_explained or (options.first and not options.always_locate) else Probe(of_blocks=True)
 
 
 def _may_have_a_culprit(diagnosis: Diagnosis, seen: Evidence) -> bool:
     """Where one block and all else built quickly, only a part that is most of a block is worth narrowing down."""
-    if not diagnosis.is_explained_by_its_blocks:
+    if seen.options.always_locate or not diagnosis.is_explained_by_its_blocks:
         return True
-    if seen.options.traits.times_tactics:
-        return False
     costs = diagnosis.block_costs
-    return seen.options.always_locate or (diagnosis.blocks_probed and bool(not costs or dearest_part(costs)))
+    return not seen.options.traits.times_tactics and diagnosis.blocks_probed and bool(not costs or dearest_part(costs))
