@@ -14,7 +14,7 @@ from buildprof.bottleneck.layer_nodes import with_model_nodes
 from buildprof.graph.io.load import load_model
 from buildprof.graph.io.weights import save_model
 from buildprof.graph.variant import Variant
-from buildprof.schema.journal import read_run
+from buildprof.store.journal import read_run
 
 from .latency import scratch_space
 from .running import Run, diagnose

@@ -25,9 +25,9 @@ from buildprof.graph.io.load import load_model
 from buildprof.graph.summary.outline import outline_of
 from buildprof.schema import events
 from buildprof.schema.findings import Bottleneck, OpCost
-from buildprof.schema.journal import read_run
 from buildprof.schema.timeline import LayerTime, MemorySample, Phase, Stretch, Timeline
 from buildprof.schema.trials import TrialResult
+from buildprof.store.journal import read_run
 
 from .running import header, row
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .api.build import build
+    from .api.build.entry import build
     from .api.compare import compare
-    from .api.entry import diagnose
+    from .api.diagnose.entry import diagnose
     from .api.explain import explain
     from .api.inspect import inspect
     from .api.load import Engines, load
-    from .api.log import explain_log
+    from .api.log.entry import explain_log
     from .api.result import Result
     from .schema.settings import Settings
     from .util.errors import InputError
@@ -40,14 +40,14 @@ __all__ = [
 _HOMES = {
     "InputError": "util.errors",
     "Settings": "schema.settings",
-    "build": "api.build",
+    "build": "api.build.entry",
     "compare": "api.compare",
-    "diagnose": "api.entry",
+    "diagnose": "api.diagnose.entry",
     "Engines": "api.load",
     "explain": "api.explain",
     "inspect": "api.inspect",
     "load": "api.load",
-    "explain_log": "api.log",
+    "explain_log": "api.log.entry",
     "Result": "api.result",
 }
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from buildprof.report.comparison import Side, comparison_data
-from buildprof.schema.run_folder import RunFolder
+from buildprof.store.run_folder import RunFolder
 from buildprof.util.errors import InputError
 
-from .log import run_from_log
+from .log.entry import run_from_log
 from .report import open_run
 
 _FILES_OF_A_RUN = ("report.json", "report.html", "report.md", "recipe.json")

@@ -16,10 +16,10 @@ from numpy.typing import ArrayLike, NDArray
 from buildprof.runtime.buildprof_runtime import Chain, ChainError
 from buildprof.runtime.buildprof_runtime import load as load_chain
 from buildprof.schema.events import Delivery, RunStarted
-from buildprof.schema.journal import read_run
 from buildprof.schema.recipe import file_of
-from buildprof.schema.run_folder import RunFolder
 from buildprof.schema.trials import ChainPiece
+from buildprof.store.journal import read_run
+from buildprof.store.run_folder import RunFolder
 from buildprof.util.errors import InputError
 from buildprof.util.files import StrPath
 from buildprof.util.units import listed

@@ -13,10 +13,10 @@ from buildprof.report.as_json import report_data
 from buildprof.report.markdown import render_markdown
 from buildprof.report.summary import summarize
 from buildprof.report.trace import trace_data
-from buildprof.schema.journal import read_run
 from buildprof.schema.run import Run
-from buildprof.schema.run_folder import RunFolder
 from buildprof.schema.trials import TrialResult
+from buildprof.store.journal import read_run
+from buildprof.store.run_folder import RunFolder
 
 from .result import Result
 

@@ -29,9 +29,9 @@ from buildprof.validate.engine_check import LatencyOptions, validate_engines
 from buildprof.validate.given_inputs import given_input
 from buildprof.validate.user_inputs import read_samples, save_outputs, within
 
-from .capacity import check_positive
+from .lifecycle.capacity import check_positive
+from .lifecycle.validator import check_tolerance
 from .load import DeliveredRun
-from .validator import check_tolerance
 
 
 @dataclass(frozen=True)

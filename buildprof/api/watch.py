@@ -16,14 +16,14 @@ from buildprof.buildlog.saved.prefixes import WATCH_STAMP
 from buildprof.buildlog.saved.source import LONGEST_LINE
 from buildprof.report.live_status import Footer
 from buildprof.schema.logs import LogAccount
-from buildprof.schema.run_folder import RunFolder, default_folder
+from buildprof.store.run_folder import RunFolder, default_folder
 from buildprof.util.errors import InputError
 from buildprof.util.output_relay import RelayedProgram, find_program, streams_are_one
 from buildprof.util.process_usage import UsageMeter
 from buildprof.util.secrets import mask_secrets
 
-from .log_follow import LogInput
-from .log_status import STATUS_SECONDS, status_of
+from .log.follow import LogInput
+from .log.status import STATUS_SECONDS, status_of
 
 _TOOLS = ("trtexec", "tensorrt_rtx", "polygraphy")
 # These run the rest of their command line; the second kind, in a process that is not their child.
@@ -125,7 +125,7 @@ class Watch:
                 stamped.close()
                 ended.set()
             reading.join()
-            from .log import write_watched  # which takes seconds of CPU, so not during the build
+            from .log.entry import write_watched  # which takes seconds of CPU, so not during the build
 
             account, problem = write_watched(self.folder, log)
             return Watched(status, account, stamped.error or problem)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from buildprof.schema.journal import Journal
-from buildprof.schema.run_folder import RunFolder
 from buildprof.search.job import Job
+from buildprof.store.journal import Journal
+from buildprof.store.run_folder import RunFolder
 
 
 @dataclass

@@ -34,7 +34,7 @@ def build(
       buildprof build run/recipe.json --out engines
       buildprof build run/recipe.json --model retrained.onnx --out engines-v2
     """
-    from buildprof.api import build
+    from buildprof.api.build import entry as build
 
     options.run_and_exit(
         lambda: build.build(

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from buildprof.schema.run_folder import DEFAULT_PARENT
+from buildprof.store.run_folder import DEFAULT_PARENT
 from buildprof.util.errors import InputError
 
 from . import options
@@ -112,14 +112,14 @@ def diagnose(
     if dry_run:
         _print_plans(paths, flags, as_json=as_json)
         return
-    from buildprof.api import entry
+    from buildprof.api.diagnose import entry
 
     model = paths if len(paths) > 1 else next(iter(paths), None)
     options.run_and_exit(lambda: entry.diagnose(model, progress=True, **flags), as_json=as_json)
 
 
 def _print_plans(paths: list[Path], flags: dict[str, Any], *, as_json: bool) -> None:
-    from buildprof.api.dry_run import plans
+    from buildprof.api.diagnose.dry_run import plans
     from buildprof.report.dry_run import plan_lines
     from buildprof.report.models_progress import left_out_lines
     from buildprof.report.terminal import plain

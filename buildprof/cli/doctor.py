@@ -28,7 +28,7 @@ def doctor(
     """
     import msgspec
 
-    from buildprof.api.doctor import examine
+    from buildprof.api.doctor.entry import examine
     from buildprof.report.doctor import checkup_lines
 
     if selftest:

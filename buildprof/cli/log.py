@@ -25,7 +25,7 @@ def log(
     """
     from rich.console import Console
 
-    from buildprof.api.log import LogJob
+    from buildprof.api.log.entry import LogJob
     from buildprof.report.live_status import status_line
     from buildprof.report.log_json import log_data
     from buildprof.report.log_terminal import print_account

@@ -21,7 +21,7 @@ def report(folder: Annotated[Path, Argument(metavar="DIR")], as_json: options.Js
 
     from buildprof.api.report import open_run, write_reports
     from buildprof.report.terminal import print_verdict
-    from buildprof.schema.run_folder import RunFolder
+    from buildprof.store.run_folder import RunFolder
 
     result = write_reports(folder, if_writable=as_json)
     if as_json:

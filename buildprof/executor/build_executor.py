@@ -21,10 +21,10 @@ import msgspec
 
 from buildprof.schema.events import Found, TrialFinished, TrialStarted
 from buildprof.schema.findings import Finding
-from buildprof.schema.journal import Journal
-from buildprof.schema.run_folder import RunFolder
 from buildprof.schema.trials import Memory, StopEarly, Trial, TrialResult
 from buildprof.store.engines import EngineCache
+from buildprof.store.journal import Journal
+from buildprof.store.run_folder import RunFolder
 from buildprof.store.trials import TrialStore
 from buildprof.trt_worker.channel import OutOfGpuMemory
 from buildprof.util.child_process import Reply, killed_from_outside

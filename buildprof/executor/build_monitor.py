@@ -150,10 +150,14 @@ class BuildMonitor:
     def _reason_to_end(self, seconds: float) -> _Ending | None:
         running = self._running
         stopped, trial = running.reason_to_stop is not None, running.trial
-        if seconds >= trial.limit and (stopped or not trial.goes_on or running.place_is_wanted()):
+        if seconds >= trial.limit and (stopped or not trial.may_overrun or running.place_is_wanted()):
             return "timeout"
         self._forecast_reason = running.reason_to_stop or ""
-        if running.stop_early and not (stopped or trial.goes_on) and (forecast := self._log.tracker.forecast(seconds)):
+        if (
+            running.stop_early
+            and not (stopped or trial.may_overrun)
+            and (forecast := self._log.tracker.forecast(seconds))
+        ):
             self._forecast_reason = running.stop_early(forecast) or ""
         return "stopped" if stopped or self._forecast_reason else None
 

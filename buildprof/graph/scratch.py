@@ -43,7 +43,7 @@ class Scratch:
     subproc: Subprocess
     until: float
     fp16_converter: Fp16Converter | None = None  # given one, every file for a trial is converted to FP16
-    builder_narrows: bool = False  # the builder has the FP16 flag set, and narrows what it likes
+    has_fp16_flag: bool = False  # the builder has the FP16 flag set, and narrows what it likes
     builder_misreads_new_opsets: bool = False
     kept_in_fp32: frozenset[str] = frozenset()  # the user's nodes that such a builder is told not to narrow
     references: References = field(default_factory=References)

@@ -112,7 +112,7 @@ class Variant:
 
     def with_masks_in_range(self, model: Model) -> Model:
         """Of this model or a part of it, which is to be built as one of several engines."""
-        return with_constants_clamped(model, self._huge_mask_constants) if self.scratch.builder_narrows else model
+        return with_constants_clamped(model, self._huge_mask_constants) if self.scratch.has_fp16_flag else model
 
     @cached_property
     def _huge_mask_constants(self) -> frozenset[str]:
@@ -121,7 +121,7 @@ class Variant:
     def keeping_in_fp32(self, user_nodes: Collection[str]) -> Variant:
         """It shares all that is known of the graph, which is the same until it is converted."""
         other, fp16_converter = copy.copy(self), self.scratch.fp16_converter
-        kept = frozenset(user_nodes if self.scratch.builder_narrows else ())
+        kept = frozenset(user_nodes if self.scratch.has_fp16_flag else ())
         fp16_converter = fp16_converter and fp16_converter.keeping(user_nodes)
         other.scratch = replace(self.scratch, fp16_converter=fp16_converter, kept_in_fp32=kept)
         return other

@@ -13,7 +13,7 @@ import msgspec
 from rich.console import Console
 
 from buildprof.schema.events import AnyEvent, RunStarted
-from buildprof.schema.run_folder import RunFolder
+from buildprof.store.run_folder import RunFolder
 from buildprof.util.units import format_seconds, listed
 
 from .terminal import Progress, _forgiving, plain

@@ -19,10 +19,6 @@ class Sharing(Struct, frozen=True):
     blocks_in_a_piece: Annotated[int, Meta(ge=1)] = 1
     fp16_between: bool = False  # the tensors that go from block to block are FP16
     entry_casts: bool = False
-    fp16_tables: bool = False  # with `fp16_between`, so are masks and the like, and weight matrices that are inputs
+    fp16_tables: bool = False  # with `fp16_between`, so are masks and the like
     sparse: bool = False  # the builder looks for 2:4 sparsity in the weights
     all_placeholders: bool = False  # pieces with no twin are refitted too, so that their engines may be cached
-
-    @property
-    def narrows_weights(self) -> bool:
-        return self.weights == "inputs" and self.fp16_between and self.fp16_tables

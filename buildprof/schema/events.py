@@ -5,6 +5,7 @@ This is a stored format. Add events, and fields with defaults; never rename or r
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
@@ -178,3 +179,4 @@ AnyEvent = (
     | Advised
     | RunFinished
 )
+Emit = Callable[[AnyEvent], None]

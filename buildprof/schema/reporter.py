@@ -11,9 +11,8 @@ from typing import Literal
 
 from buildprof.util.errors import is_disk_full
 
-from .events import Found
+from .events import Emit, Found
 from .findings import Finding
-from .journal import Emit
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Reporter:
         self.emit(Found(Finding(code, message, severity)))
 
     @contextmanager
-    def dispensable(self, work: str, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    def surviving_errors(self, work: str, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
         """A graph that trips up an aid must not cost the user their engine."""
         try:
             yield

@@ -113,7 +113,7 @@ class Trial:
     limit: float
     role: Role = "whole"
     repeat: bool = False  # build it even if the executor remembers an answer
-    goes_on: bool = False  # past its limit, until it is stopped
+    may_overrun: bool = False  # past its limit, until it is stopped
     refit: Refit | None = None
     plan: int = 0  # equal for the pieces of one plan
     kind: str = ""  # equal for pieces whose engines differ only in the weights that a refit gives them

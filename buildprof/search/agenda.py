@@ -49,7 +49,7 @@ class Agenda:
         options, is_sure = self._seen.options, attempt.plan.compiles_repeats_once and not self._seen.best
         if is_sure and not any(it.seconds > 1.5 * options.traits.seconds_for_a_block for it in attempt.builds):
             return False
-        return attempt.proposal.goes_on and attempt.has_a_build_past(options.slow_seconds)
+        return attempt.proposal.may_overrun and attempt.has_a_build_past(options.slow_seconds)
 
     def may_improve(self, rank: int) -> bool:
         best, options = self._seen.best, self._seen.options
@@ -116,7 +116,7 @@ class Agenda:
     def _answer(self, rank: int, step: Step) -> Attempt | Probe | None:
         seen, last = self._seen, next(reversed(self._seen.attempts_of(step)), None)
         skip = Skip()
-        with self._reporter.dispensable(f"The step '{step.name}'", unless=(Pending,)):
+        with self._reporter.surviving_errors(f"The step '{step.name}'", unless=(Pending,)):
             try:
                 if last and (proposal := retry_of(last, seen)):
                     return Attempt(step, rank, proposal, seen.options, repeats=proposal.plan == last.plan)
@@ -145,7 +145,7 @@ class Agenda:
         seen, options, expected = self._seen, self._seen.options, proposal.expected_seconds or 0.0
         if options.keeps_weight_names and any(it.renames_weights for it in proposal.plan.transforms):
             raise Skip(RENAMES_WEIGHTS)
-        if self.is_unlikely_to_fit(proposal) and (seen.best or not proposal.goes_on):
+        if self.is_unlikely_to_fit(proposal) and (seen.best or not proposal.may_overrun):
             raise Skip(f"by the pace of earlier builds, it would take {format_seconds(expected)} at the very least")
         if seen.attempts and not seen.failure and max(expected, options.traits.least_seconds) > seen.seconds_left:
             raise Skip("it could not end by the deadline")

@@ -65,7 +65,7 @@ class AttemptRunner:
             limit,
             "refit" if refit else role,
             attempt.repeats,
-            proposal.goes_on,
+            proposal.may_overrun,
             refit,
             hash(proposal.plan),
             kind,
@@ -98,7 +98,7 @@ class AttemptRunner:
         """Take in what has happened since the last call. The attempt gets its outcome here."""
         attempt, survived = self.attempt, False
         self._hear_the_builds()
-        with self.services.reporter.dispensable(f"The step '{attempt.label}'"):
+        with self.services.reporter.surviving_errors(f"The step '{attempt.label}'"):
             try:
                 if not self._giving_up and (ending := self._ending()):
                     self.stop(*ending)
@@ -120,7 +120,7 @@ class AttemptRunner:
             return None
         made = attempt.made or self._laid_out(making.result())
         # Pieces that will likely be cut again are not worth comparing before they are built.
-        compared = self._compared(made) if attempt.is_built or attempt.proposal.goes_on else None
+        compared = self._compared(made) if attempt.is_built or attempt.proposal.may_overrun else None
         if attempt.check and attempt.check.wrong:
             return "wrong", attempt.check.note
         if not attempt.is_built:

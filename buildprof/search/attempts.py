@@ -29,7 +29,7 @@ class Proposal:
     label: str = ""  # if not the step's name
     expected_seconds: float | None = None  # at best
     compiler_bound: bool = False  # its builds compile, and time few tactics
-    goes_on: bool = False  # past the budget, for as long as nothing better wants its job
+    may_overrun: bool = False  # past the budget, for as long as nothing better wants its job
     only_timed: bool = False  # no engine is kept
     alone: bool = False  # no other build may hold memory meanwhile
     # How long a piece may take, or None if it is not worth trying. Without this, one piece's miss ends the attempt.

@@ -136,7 +136,7 @@ class Evidence:
     @property
     def baseline(self) -> Attempt | None:
         """The build that the user would wait for: their own, or if that breaks, the next one with their settings."""
-        wholes = [it for at, it in enumerate(self._wholes) if not (at and (it.step.set or it.step.one_precision))]
+        wholes = [it for at, it in enumerate(self._wholes) if not (at and (it.step.set or it.step.no_mixed_precision))]
         return min(wholes, key=lambda it: (it.outcome in ("failed", "out_of_memory"), it.rank), default=None)
 
     @property
@@ -183,7 +183,7 @@ class Evidence:
         return ([it for it in broken if not self.is_a_copy(it) or it.plan.transforms == self.mended] or broken)[-1]
 
     @property
-    def telling(self) -> TrialResult | None:
+    def slow_build(self) -> TrialResult | None:
         """The build whose log says best where the time goes: the last miss, or the baseline so far."""
         baseline = self.baseline
         attempt = next(reversed(self.misses), baseline) if baseline and baseline.missed else baseline
@@ -194,7 +194,7 @@ class Evidence:
         """Whether the time goes into ForeignNodes, so that builds of the model's parts may share a GPU."""
         if not self.options.traits.times_tactics:
             return True
-        if (result := self.telling) is None:
+        if (result := self.slow_build) is None:
             return False
         timeline = result.timeline
         return is_compiling(timeline) or "compiler" in (timeline.main_work, main_work_in(expected_work(timeline)))
@@ -247,7 +247,7 @@ class Evidence:
     def plan_for(self, step: Step, transforms: Transforms, *, narrows_numerics: bool = False) -> Plan:
         changed = step.changes(self.settings, self.options.builder)
         gives_up: dict[Change, object] = {
-            "numerics": narrows_numerics or (step.one_precision and "layer_precisions" in changed),
+            "numerics": narrows_numerics or (step.no_mixed_precision and "layer_precisions" in changed),
             "contract": step.concedes,
         }
         changes = frozenset(change for change, does in gives_up.items() if does)

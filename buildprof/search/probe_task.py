@@ -47,7 +47,7 @@ class Diagnostician:
             assert seen.diagnosis
             task, self.task, before = self.task, None, seen.diagnosis
             seen.diagnosis = replace(before, probed=True, blocks_probed=True, cure=())  # unless the task went well
-            with self._services.reporter.dispensable("Probing"):
+            with self._services.reporter.surviving_errors("Probing"):
                 seen.diagnosis = task.result()(before)
             if self._explained is None:
                 seen.diagnosis = None

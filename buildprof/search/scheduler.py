@@ -93,7 +93,7 @@ class Scheduler:
             services.store.discard([piece for attempt in self._to_discard for piece in attempt.pieces], in_use)
             self._to_discard.clear()
         self.diagnostician.update()
-        main_work = seen.telling and seen.telling.timeline.main_work
+        main_work = seen.slow_build and seen.slow_build.timeline.main_work
         news = (len(seen.attempts), len(self._runners), len(seen.misses), main_work, seen.is_slow, id(seen.diagnosis))
         if news != self._news:
             self._news = news

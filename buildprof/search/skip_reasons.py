@@ -23,7 +23,7 @@ _LEAST_SHARE_WORTH_REACHING = 0.15
 _LEAST_SHARE_REPEATED = 0.5
 _ROOM_FOR_WEIGHTS = 0.7  # of the memory that a build was seen to have
 # What is left of a ForeignNode's time on 8.6, at the least: at level 0, and with one precision in place of two.
-_LEFT_BY_A_LOWER_LEVEL, _LEFT_BY_ONE_PRECISION = 0.6, 0.4
+_LEFT_BY_A_LOWER_LEVEL, _LEFT_BY_NO_MIXED_PRECISION = 0.6, 0.4
 
 
 def cannot_apply(step: Step, options: Options, *, first: bool, among: Sequence[Step] = ()) -> str | None:
@@ -38,12 +38,16 @@ def cannot_apply(step: Step, options: Options, *, first: bool, among: Sequence[S
     if options.keeps_weight_names and (applies.renames_weights if applies else step.only_simplifies and not first):
         return RENAMES_WEIGHTS
     changes = step.changes(options.settings, builder)
-    narrows = step.one_precision and "layer_precisions" in changes
+    forces_16_bits = step.no_mixed_precision and "layer_precisions" in changes
     if step.concedes == "precision" and not changes:
         return "there is no choice of precision to narrow"
-    if step.one_precision and not (narrows or step.set or first) and (reason := _adds_nothing(step, options, among)):
+    if (
+        step.no_mixed_precision
+        and not (forces_16_bits or step.set or first)
+        and (reason := _adds_nothing(step, options, among))
+    ):
         return reason
-    if narrows and (cannot_run := builder.cannot_run or options.settings.why_not_runnable(builder.lacks)):
+    if forces_16_bits and (cannot_run := builder.cannot_run or options.settings.why_not_runnable(builder.lacks)):
         return f"its outputs could not be checked: {cannot_run}"
     if step.set and not (step.pieces or facts_of(step).is_a_last_resort or first or changes):
         main = next(iter(step.set))
@@ -63,7 +67,9 @@ def _adds_nothing(step: Step, options: Options, among: Sequence[Step]) -> str | 
     if any(getattr(options.settings, name) for name in PRECISION_FLAGS) and not options.traits.strongly_typed:
         return "there is no choice of precision to narrow"
     for other in among:
-        is_plain = not (other.one_precision or other.set or other.concedes) and options.builder.kind in other.builders
+        is_plain = (
+            not (other.no_mixed_precision or other.set or other.concedes) and options.builder.kind in other.builders
+        )
         if is_plain and (other.action, other.model, other.pieces) == (step.action, step.model, step.pieces):
             return f"the network is strongly typed, so '{other.name}' is the same build"
     return None
@@ -76,7 +82,7 @@ def _reached_work(step: Step, seen: Evidence) -> frozenset[Work]:
 
 def check_it_can_help(step: Step, seen: Evidence) -> None:
     """Raises Skip by how the whole model has fared. Whether a step may cure an error is for its own pass to say."""
-    baseline, result = seen.baseline, seen.telling
+    baseline, result = seen.baseline, seen.slow_build
     if baseline and baseline.outcome == "wrong" and step.concedes != "precision" and not step.from_command:
         raise Skip("the engine's outputs are wrong, and this would not change that")
     if step.reaches == ("gpu_memory",) and not (result and result.status == "out_of_memory"):
@@ -142,9 +148,9 @@ def blocks_are_slow(step: Step, seen: Evidence) -> bool:
 
 def share_of_compiling_saved(step: Step, seen: Evidence) -> float:
     """At best."""
-    if seen.options.traits.tactics_in_compiler or not (step.set or step.one_precision):
+    if seen.options.traits.tactics_in_compiler or not (step.set or step.no_mixed_precision):
         return step.saves
-    left = (_LEFT_BY_A_LOWER_LEVEL if step.set else 1) * (_LEFT_BY_ONE_PRECISION if step.one_precision else 1)
+    left = (_LEFT_BY_A_LOWER_LEVEL if step.set else 1) * (_LEFT_BY_NO_MIXED_PRECISION if step.no_mixed_precision else 1)
     return min(step.saves, 1 - left)
 
 

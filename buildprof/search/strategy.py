@@ -47,7 +47,7 @@ class Step(Struct, frozen=True, forbid_unknown_fields=True):
     optional: bool = False
     concedes: Concession | None = None
     saves: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0  # at best, of the time that it reaches
-    one_precision: bool = False
+    no_mixed_precision: bool = False
     pieces: Annotated[int, msgspec.Meta(ge=2)] | None = None  # for a split: this many, in one round
 
     @property
@@ -66,7 +66,7 @@ class Step(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def only_simplifies(self) -> bool:
-        return self.action == "build" and not (self.set or self.concedes or self.one_precision)
+        return self.action == "build" and not (self.set or self.concedes or self.no_mixed_precision)
 
     def changes(self, base: Settings, builder: BuilderInfo) -> dict[str, Any]:
         """What this step really changes. It never undoes a narrower choice of the user's."""
@@ -84,7 +84,7 @@ class Step(Struct, frozen=True, forbid_unknown_fields=True):
                 changes[name] = value
         if self.concedes == "precision":
             changes |= {name: False for name in ("fp16", "bf16") if getattr(base, name) and name not in builder.lacks}
-        if self.one_precision and "layer_precisions" not in builder.lacks:
+        if self.no_mixed_precision and "layer_precisions" not in builder.lacks:
             changes |= without_mixed_precision(base)
         return changes
 
@@ -118,10 +118,18 @@ def load_strategy(name: str | Path) -> Strategy:
         raise InputError(f"Bad strategy file {path}: {problem}. For a good one, see {shipped['default']}.") from None
 
 
+def _migrated(data: dict[str, Any]) -> dict[str, Any]:
+    """Before format 3, `no_mixed_precision` was `one_precision`."""
+    for step in data["step"] if isinstance(data.get("step"), list) else ():
+        if isinstance(step, dict) and "one_precision" in step:
+            step["no_mixed_precision"] = step.pop("one_precision")
+    return data
+
+
 def _validated(data: dict[str, Any]) -> Strategy:
     if isinstance(version := data.get("format"), int) and version > FORMAT:
         raise InputError(f"it has format {version}, which needs a newer buildprof")
-    strategy = msgspec.convert(data, Strategy)
+    strategy = msgspec.convert(_migrated(data), Strategy)
     if not strategy.steps:
         raise InputError("it has no [[step]]")
     names, known = [step.name for step in strategy.steps], _actions()

@@ -49,7 +49,7 @@ class ModelStore:
     def materialize(self, transforms: Transforms, kept_in_fp32: tuple[str, ...] = ()) -> Materialized:
         """Writes the files to build. Raises TransformError."""
         made = self._adopted.get((transforms, kept_in_fp32)) or self._written(transforms, kept_in_fp32)
-        for_the_builder = set(kept_in_fp32 if self.original.scratch.builder_narrows else ())
+        for_the_builder = set(kept_in_fp32 if self.original.scratch.has_fp16_flag else ())
         return dataclasses.replace(made, pieces=with_fp32_layers(made.pieces, for_the_builder))
 
     def _written(self, transforms: Transforms, kept_in_fp32: tuple[str, ...]) -> Materialized:

@@ -8,11 +8,12 @@ from pathlib import Path
 import msgspec
 
 from buildprof.schema.run import Run
-from buildprof.schema.run_folder import RunFolder
 from buildprof.schema.settings import Settings
 from buildprof.schema.trials import StopEarly, Trial, TrialResult
 from buildprof.util.files import files_digest
 from buildprof.util.own_files import Entry
+
+from .run_folder import RunFolder
 
 
 def content_of(settings: Settings) -> dict[str, object]:

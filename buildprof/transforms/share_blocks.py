@@ -51,11 +51,9 @@ class ShareBlocks(Sharing, Transform, frozen=True):
         cuts = cut_at_blocks(model, variant.profiles, self.blocks_in_a_piece, measured)
         reordered = variant.reordered(cuts.flow, cuts.table)
         reordered.scratch = dataclasses.replace(
-            variant.scratch, fp16_converter=None, builder_narrows=False, builder_misreads_new_opsets=False
+            variant.scratch, fp16_converter=None, has_fp16_flag=False, builder_misreads_new_opsets=False
         )  # all done
         pieces = shared_pieces(reordered, cuts, self)
-        if self.narrows_weights:  # their rounding is far beyond onnxruntime's, so only a run can judge them
-            return Materialized(reordered, pieces, unchecked=True)
         if whole.model is variant.model:
             return Materialized(reordered, pieces, lambda: variant.verify_chain(pieces))
         return Materialized(

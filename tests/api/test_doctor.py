@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from buildprof.api import selftest
-from buildprof.api.selftest import judge_cache, judge_cancel, judge_run
+from buildprof.api.doctor import selftest
+from buildprof.api.doctor.selftest import judge_cache, judge_cancel, judge_run
 from buildprof.cli.main import app
 from buildprof.executor.worker_pool import BuilderChoice, Workers
 from buildprof.schema.engine_checks import EngineCheck

@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 import buildprof
-from buildprof.api import diagnose as one_model
-from buildprof.api.export_folder import find_export
-from buildprof.api.keywords import Flags, arguments_from
+from buildprof.api.diagnose import one_model
+from buildprof.api.diagnose.export_folder import find_export
+from buildprof.api.diagnose.keywords import Flags, arguments_from
 from buildprof.cli.diagnose import diagnose as command
 from buildprof.executor.worker_pool import Workers
 from tests.support import cli, parse

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 import buildprof
-from buildprof.api import validator
+from buildprof.api.lifecycle import validator
 from buildprof.examples.builder import GraphBuilder, value
 from tests.support import codes, noise, run_chain
 

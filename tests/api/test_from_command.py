@@ -5,8 +5,8 @@ import pytest
 
 import buildprof
 from buildprof import InputError
+from buildprof.api.diagnose.from_command import from_command
 from buildprof.api.explain import explain
-from buildprof.api.from_command import from_command
 from buildprof.examples.patterns import WIDTH
 from buildprof.schema.recipe import read_recipe
 from buildprof.schema.shapes import ShapeRange

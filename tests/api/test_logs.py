@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from buildprof.api.log import evidence_from_log, explain_log, run_from_log
-from buildprof.api.log_follow import LogInput
+from buildprof.api.log.entry import evidence_from_log, explain_log, run_from_log
+from buildprof.api.log.follow import LogInput
 from buildprof.util.errors import InputError
 from tests.buildlog.logs import network_of
 from tests.buildlog.saved_logs import BANNER, PASSED, explained, said, stamped, trtexec_log

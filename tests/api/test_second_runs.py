@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import buildprof
-from buildprof.api import diagnose as diagnosing
+from buildprof.api.diagnose import one_model as diagnosing
 from buildprof.examples.patterns import WIDTH
 from buildprof.store.cache import Cache
 from buildprof.store.engines import CachedEngine

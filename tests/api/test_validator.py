@@ -4,7 +4,7 @@ from unittest.mock import Mock
 import pytest
 
 from buildprof import Settings
-from buildprof.api.validator import Validator
+from buildprof.api.lifecycle.validator import Validator
 from buildprof.schema.trials import BuilderInfo
 from buildprof.search.accept import accept
 from buildprof.transforms.base import Plan

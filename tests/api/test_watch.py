@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from buildprof.api.log import explain_log
+from buildprof.api.log.entry import explain_log
 from buildprof.api.watch import made_verbose
 from buildprof.examples.patterns import gather_add
 from tests.support import cli, codes, command, eventually, is_gone, model_of

@@ -2,7 +2,7 @@
 
 import datetime
 
-from buildprof.api.log import explain_log
+from buildprof.api.log.entry import explain_log
 from tests.buildlog.logs import recorded
 
 BANNER = "&&&& RUNNING TensorRT.trtexec [TensorRT v8600] # trtexec --onnx=bert.onnx --fp16 --verbose"

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from buildprof.api.log import explain_log
+from buildprof.api.log.entry import explain_log
 from buildprof.buildlog.saved.durations import build_time_in
 from buildprof.util.errors import InputError
 from tests.buildlog.logs import DATA, network_of

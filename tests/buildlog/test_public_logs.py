@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from buildprof.api.log import explain_log
+from buildprof.api.log.entry import explain_log
 from tests.buildlog.logs import SHARED, needs_shared
 from tests.support import codes
 

@@ -14,7 +14,7 @@ import pytest
 from rich.console import Console
 from xopen import xopen
 
-from buildprof.api.log import LogJob, explain_log
+from buildprof.api.log.entry import LogJob, explain_log
 from buildprof.buildlog.saved.source import LONGEST_LINE, Lines
 from buildprof.report.log_json import log_data
 from buildprof.report.log_terminal import print_account

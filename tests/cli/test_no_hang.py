@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import buildprof
 from buildprof import InputError
-from buildprof.api import dry_run
+from buildprof.api.diagnose import dry_run
 from buildprof.cli.main import app
 from buildprof.examples.patterns import gather_add
 from buildprof.graph.io.expansion_limits import may_never_end

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from buildprof import InputError, compare, diagnose, explain, explain_log
-from buildprof.api.log_follow import LogInput
+from buildprof.api.log.follow import LogInput
 from buildprof.api.watch import Watch
 from buildprof.graph.io.load import load_model
 from tests.buildlog.saved_logs import BANNER, PASSED, message_of, said
@@ -82,7 +82,7 @@ def test_a_fixed_dimension_over_the_largest_is_refused(saved):
 
 
 @posix_only
-@pytest.mark.parametrize("module", ["typer", "buildprof.api.log"])
+@pytest.mark.parametrize("module", ["typer", "buildprof.api.log.entry"])
 def test_ctrl_c_during_the_imports(module):
     code = f"""
 import runpy, signal, sys

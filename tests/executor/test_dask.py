@@ -13,7 +13,7 @@ import pytest
 import buildprof
 from buildprof import InputError
 from buildprof.examples.patterns import gather_add
-from buildprof.schema.journal import read_run
+from buildprof.store.journal import read_run
 from tests.support import SPLIT_ONLY, assert_same_output, eventually, mlp, model_of
 
 LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")

@@ -16,10 +16,10 @@ from buildprof.executor import build_monitor, worker_pool
 from buildprof.executor.build_executor import BuildExecutor
 from buildprof.executor.timing_cache import SharedCache
 from buildprof.executor.worker_pool import BuilderChoice, Workers, parse_targets
-from buildprof.schema.journal import Journal, read_run
-from buildprof.schema.run_folder import RunFolder
 from buildprof.schema.timeline import Forecast
 from buildprof.schema.trials import Memory, Trial
+from buildprof.store.journal import Journal, read_run
+from buildprof.store.run_folder import RunFolder
 from buildprof.trt_worker.channel import OutOfGpuMemory
 from buildprof.util.child_process import Child, Reply
 from tests.schema.test_stored_formats import STORED
@@ -217,7 +217,7 @@ def test_a_paused_build_can_be_stopped(open_executor, endless, quick):
 
 def test_a_build_that_goes_on_passes_its_limit_and_then_ends_as_a_timeout(open_executor, endless):
     executor = open_executor()
-    trial, _ = building(executor, endless, limit=0.1, goes_on=True)
+    trial, _ = building(executor, endless, limit=0.1, may_overrun=True)
     eventually(lambda: executor.so_far(trial).seconds > 1)
     executor.stop(trial)
     assert (trial.result().status, trial.result().seconds > 1) == ("timeout", True)

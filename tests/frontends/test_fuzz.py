@@ -7,8 +7,8 @@ import random
 import pytest
 
 from buildprof import InputError
+from buildprof.api.diagnose.from_command import from_command
 from buildprof.api.explain import explain
-from buildprof.api.from_command import from_command
 from buildprof.frontends.polygraphy import flags as polygraphy_flags
 from buildprof.frontends.reading import read_command
 from buildprof.frontends.trtexec import flags as trtexec_flags

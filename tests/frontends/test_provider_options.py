@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from buildprof import InputError, Settings, explain
-from buildprof.api.from_command import from_command
+from buildprof.api.diagnose.from_command import from_command
 from buildprof.examples.patterns import WIDTH
 from buildprof.frontends.reading import read_command
 from buildprof.frontends.versions import dotted, effective

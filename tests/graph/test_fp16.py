@@ -271,7 +271,7 @@ def test_a_converter_that_runs_out_of_memory_leaves_the_model_and_says_how_to_co
 
 def test_a_builder_with_the_flag_is_told_to_keep_in_every_twin_what_one_needs(variant_of):
     variant = variant_of(plain_transformer(6))
-    variant.scratch = replace(variant.scratch, builder_narrows=True)
+    variant.scratch = replace(variant.scratch, has_fp16_flag=True)
     softmaxes = [name for name, node in variant.model.nodes.items() if node.op_type == "Softmax"]
     made = ModelStore(variant, None).materialize((ShareBlocks("refit"),), (softmaxes[4],))
     twin = next(piece for piece in made.pieces if piece.tensors)

@@ -54,7 +54,7 @@ def extremes(pieces):
 @pytest.mark.parametrize(("fp16", "least"), [(True, -65504), (False, LOWEST)])
 def test_only_a_mask_is_clamped_and_only_for_fp16(variant_of, make_mask, transform, fp16, least):
     variant = variant_of(masked(make_mask))
-    variant.scratch = dataclasses.replace(variant.scratch, builder_narrows=fp16)
+    variant.scratch = dataclasses.replace(variant.scratch, has_fp16_flag=fp16)
     made = ModelStore(variant, None).materialize((transform,))
     assert extremes(made.pieces) == (least, LARGE_SCALE) and made.verify() is None
     assert extremes([variant.whole()]) == (LOWEST, LARGE_SCALE)
@@ -87,7 +87,7 @@ def biased(bias_of):
 def test_a_large_quantity_before_a_softmax_is_no_mask(variant_of, bias_of, transform):
     variant = variant_of(biased(bias_of))
     exact = ModelStore(variant, None).materialize((transform,))
-    variant.scratch = dataclasses.replace(variant.scratch, builder_narrows=True)
+    variant.scratch = dataclasses.replace(variant.scratch, has_fp16_flag=True)
     made = ModelStore(variant, None).materialize((transform,))
     assert [it.model.proto for it in made.pieces] == [it.model.proto for it in exact.pieces] and made.verify() is None
 
@@ -98,6 +98,6 @@ def test_pieces_whose_clamped_mask_changes_a_result_are_left_for_a_run_to_judge(
         return g("Where", g("Less", "padding", g.floats(2)), g.floats(LOWEST), g.floats(0))
 
     variant = variant_of(masked(hiding_all, 1))
-    variant.scratch = dataclasses.replace(variant.scratch, builder_narrows=True)
+    variant.scratch = dataclasses.replace(variant.scratch, has_fp16_flag=True)
     with pytest.raises(NotCompared, match="masks in FP16's range"):
         ModelStore(variant, None).materialize((transform,)).verify()

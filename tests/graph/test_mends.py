@@ -16,7 +16,7 @@ from onnx import helper
 from benchmarks.refused_models import choose, drop_if_one, rank_is
 from benchmarks.small_net import Net
 from buildprof.graph.mends import draft, large_topk
-from buildprof.graph.mends.mender import mended
+from buildprof.graph.mends.apply import mended
 from buildprof.graph.model import Model
 from buildprof.graph.walk import all_nodes
 from buildprof.schema.shapes import ShapeRange

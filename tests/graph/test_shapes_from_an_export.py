@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from buildprof.api.surroundings import Surroundings
+from buildprof.api.diagnose.surroundings import Surroundings
 from buildprof.graph.io.load import load_model
 from buildprof.schema.shapes import parse_profiles
 from tests.support import parse

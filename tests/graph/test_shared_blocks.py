@@ -1,6 +1,5 @@
 """Cutting a model into a stem, twins and a head. Every chain is run, and compared with the whole model."""
 
-import copy
 import dataclasses
 import itertools
 import tracemalloc
@@ -374,16 +373,6 @@ def test_a_model_without_twins_says_so(variant_of, blocks, reason):
 
 
 @pytest.mark.parametrize("saved", [{}, EXTERNAL], ids=["inline", "external"])
-def test_matrices_that_are_inputs_are_stored_in_16_bits_and_each_twin_has_its_own(variant_of, saved):
-    proto = stack(*[feed_forward] * 4)
-    made = shared(
-        variant_of(copy.deepcopy(proto), *SHAPES, **saved), ShareBlocks("inputs", fp16_between=True, fp16_tables=True)
-    )
-    weights = [it for twin in twins_of(made.pieces) for it in twin.twin.weights()]
-    assert {(len(it.shape), it.dtype) for it in weights} == {(2, "float16"), (1, "float32")} and made.unchecked
-    assert_right(proto, made.pieces, tolerance=5e-3)
-
-
 def attending(scale, *, scores_are_read_again=False):
     def block(g, x):
         query, key, values = (g("MatMul", norm(g, x), g.weight(WIDTH, WIDTH)) for _ in range(3))

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import buildprof
-from buildprof.api.log import explain_log
+from buildprof.api.log.entry import explain_log
 from tests.report.records import HOSTILE, ROOT, drawn, rescued_record
 from tests.support import mlp, model_of
 

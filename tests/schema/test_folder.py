@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from buildprof import InputError
 from buildprof.schema.events import Delivered, TrialStarted
-from buildprof.schema.journal import Journal, read_run
-from buildprof.schema.run_folder import RunFolder, default_folder
+from buildprof.store.journal import Journal, read_run
+from buildprof.store.run_folder import RunFolder, default_folder
 from tests.schema.test_stored_formats import STORED
 
 RUN = read_run(STORED / "run/events.jsonl")

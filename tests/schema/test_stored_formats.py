@@ -13,13 +13,13 @@ import pytest
 
 import buildprof
 from buildprof import InputError
-from buildprof.api.recipe_step import transforms_of
+from buildprof.api.build.recipe_step import transforms_of
 from buildprof.api.report import write_reports
-from buildprof.schema.journal import read_run
 from buildprof.schema.manifest import Manifest
 from buildprof.schema.recipe import read_recipe
 from buildprof.schema.shapes import POINTS
 from buildprof.search.strategy import load_strategy
+from buildprof.store.journal import read_run
 from tests.support import assert_same_output, noise, run_chain, run_delivered
 
 STORED = Path(__file__).parents[1] / "data" / "format-1"

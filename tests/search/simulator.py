@@ -179,7 +179,7 @@ class Simulator:
         self.most_at_once = max(
             self.most_at_once, len(running) + bool(probing and not is_paused and probing[0] > self.now)
         )
-        ends = (min(it.total, math.inf if it.trial.goes_on else it.trial.limit) - it.seconds for it in running)
+        ends = (min(it.total, math.inf if it.trial.may_overrun else it.trial.limit) - it.seconds for it in running)
         tasks = (it[0] - self.now for it in self._held_back if not (it is probing and is_paused and it[0] > self.now))
         step = max(0.0, min([max(self.tick, self.now / _LOOKS_IN_A_BUDGET), *ends, *tasks]))
         if is_paused and probing[0] > self.now:
@@ -198,9 +198,9 @@ class Simulator:
         if build.seconds >= build.total - 1e-9:
             build.seconds = build.total
             self._end(build, "built")
-        elif self.now >= self.until or (build.seconds >= trial.limit - 1e-9 and not trial.goes_on):
+        elif self.now >= self.until or (build.seconds >= trial.limit - 1e-9 and not trial.may_overrun):
             self._end(build, "timeout")
-        elif forecast and build.stop_early and not trial.goes_on and build.stop_early(forecast):
+        elif forecast and build.stop_early and not trial.may_overrun and build.stop_early(forecast):
             self._end(build, "stopped", stopped_by_forecast=True)
 
     def _end(self, build, status, stopped_by_forecast=False):

@@ -21,7 +21,7 @@ FOR_TACTICS = {"fewer tactics", "level 2", "level 1", "3 pieces at level 1, no m
 
 
 class InAForeignNode(Evidence):
-    telling = TrialResult(1, "timeout", 100.0, timeline=Timeline(work={"compiler": 98.0, "graph": 2.0}))
+    slow_build = TrialResult(1, "timeout", 100.0, timeline=Timeline(work={"compiler": 98.0, "graph": 2.0}))
     is_slow, baseline = True, None
 
 
@@ -45,9 +45,8 @@ def test_tactic_settings_reach_a_foreign_node_since_10():
 @pytest.mark.parametrize(("builder", "settings"), [(V11, {"fp16": True}), (V10, {"strongly_typed": True}), (V10, {})])
 def test_a_network_that_is_in_one_precision_loses_only_steps_that_repeat_another(builder, settings):
     reasons = {name: it for name, it in skipped(builder, **settings).items() if "no mixed precision" in name}
-    assert reasons.keys() == {"no mixed precision", "blocks shared, no mixed precision"}
+    assert reasons.keys() == {"no mixed precision"}
     assert "'simplified' is the same" in reasons["no mixed precision"]
-    assert "'blocks shared' is the same" in reasons["blocks shared, no mixed precision"]
     assert not skipped(builder, [STEPS["as given"], *(STEPS[name] for name in reasons)], **settings)
 
 
@@ -61,7 +60,6 @@ def test_two_narrow_precisions_cannot_become_one():
 
 
 def test_a_users_tiling_search_is_turned_off_and_nobody_elses_settings_change():
-    assert "no tiling search" in skipped(V10) and "no tiling search" not in skipped(V10, tiling_level=3)
     assert STEPS["level 0"].changes(Settings(tiling_level=3), V10) == {"optimization_level": 0, "tiling_level": 0}
     assert STEPS["level 0"].changes(Settings(), V10) == {"optimization_level": 0}
     assert "already" in skipped(V8, optimization_level=1)["level 2"]

@@ -22,7 +22,7 @@ from ..trtexec.values import check_shapes, items, read_edits
 from ..versions import default_tactic_sources
 from . import options
 
-Outcome = str | tuple[Effect, str] | None
+OptionEffect = str | tuple[Effect, str] | None
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False, "on": True, "off": False}
 _TRITON_PRECISIONS = {"FP32": None, "FP16": "fp16", "BF16": "bf16", "INT8": "int8"}
 # These mean something only together with others, so they are applied last.
@@ -62,7 +62,7 @@ class _ProviderReader:
         self._on: set[str] = set()
         self._unknown: set[str] = set()
 
-    def read(self, written: str, value: str) -> Outcome:
+    def read(self, written: str, value: str) -> OptionEffect:
         reading = self._reading
         if written == "model":
             reading.onnx = _in_triton_repository(value, reading.folder) if self._form == "triton" else value
@@ -106,7 +106,7 @@ class _ProviderReader:
             self._reading.report("syntax", f"{message} Write {on:d}.")
         return bool(on)
 
-    def _apply(self, name: str, value: str) -> Outcome:
+    def _apply(self, name: str, value: str) -> OptionEffect:
         reading = self._reading
         if note := options.IRRELEVANT.get(name) or _CACHES.get(name):
             return "irrelevant", note
@@ -138,7 +138,7 @@ class _ProviderReader:
             )
         return None
 
-    def _workspace(self, value: str) -> Outcome:
+    def _workspace(self, value: str) -> OptionEffect:
         """onnxruntime reads the digits at the start, and ignores the rest."""
         if not (digits := re.match("[0-9]{1,20}", value.strip())):
             raise InputError(f"'{value}' is not a number of bytes. Write it like 2147483648.")
@@ -148,7 +148,7 @@ class _ProviderReader:
         self._reading.set_pool("WORKSPACE", min(int(digits[0]), (1 << 63) - 1), f"In onnxruntime, {value}", advice)
         return None
 
-    def _tactic_sources(self, value: str) -> Outcome:
+    def _tactic_sources(self, value: str) -> OptionEffect:
         reading, edits = self._reading, read_edits(value)
         default = default_tactic_sources(reading.version)
         reading.set(tactic_sources=[it for it in TACTIC_SOURCES if it in default or edits.get(it)])

@@ -15,9 +15,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto
 
-from buildprof.schema.events import Found
+from buildprof.schema.events import Emit, Found
 from buildprof.schema.findings import Finding
-from buildprof.schema.journal import Emit
 from buildprof.util.cores import in_threads
 from buildprof.util.subprocess_call import Subprocess, SubprocessFailed
 from buildprof.util.units import counted, listed

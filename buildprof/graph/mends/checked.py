@@ -16,8 +16,8 @@ from ..model import Model
 from ..reference.tolerances import graph_tolerance
 from ..scratch import Mismatch, NotCompared, TransformError
 from ..variant import Variant
+from .apply import Mended, mended
 from .catalogue import KINDS
-from .mender import Mended, mended
 from .mode_inputs import with_values_pinned
 from .side_by_side import pairs_match, side_by_side
 

@@ -226,9 +226,7 @@ class _PieceMaker:
             pass_weights_through_layers(member)
         if self.how.entry_casts:
             flatten_trigonometry(member.nodes, self._first_inputs(form))
-        narrow: dict[str, int] = {}
-        if shared and self.how.weights == "inputs":
-            narrow = member.narrowed_as_inputs(matrices_in_fp16=self.how.narrows_weights and not source.is_quantized)
+        narrow = member.doubles_as_floats() if shared and self.how.weights == "inputs" else {}
         graph = GraphProto(
             name=source.proto.graph.name, node=member.nodes, initializer=member.constants, input=inputs, output=outputs
         )

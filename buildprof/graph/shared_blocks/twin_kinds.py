@@ -32,21 +32,18 @@ class Member:
             name for name, it in tensors.items() if it.dims[:] in ([], [1]) and it.data_type not in STRUCTURAL_TYPES
         }
 
-    def narrowed_as_inputs(self, *, matrices_in_fp16: bool) -> dict[str, int]:
-        """The types that weights must be stored in, where not their own. Changes the nodes so that they widen them."""
-        narrow: dict[str, int] = {}
-        for name, (it, *_) in self.weights.items():
-            if it.data_type == TensorProto.DOUBLE:  # TensorRT binds such an input as FP32
-                narrow[name] = TensorProto.FLOAT
-            elif matrices_in_fp16 and it.data_type == TensorProto.FLOAT and len(it.dims) > 1:
-                narrow[name] = TensorProto.FLOAT16
+    def doubles_as_floats(self) -> dict[str, int]:
+        """TensorRT binds a double input as FP32. Changes the nodes so that they widen such weights again."""
+        narrow = {
+            name: TensorProto.FLOAT for name, (it, *_) in self.weights.items() if it.data_type == TensorProto.DOUBLE
+        }
         wide = {name: f"{name}_wide" for name in narrow}
         for node in self.nodes:
             node.input[:] = [wide.get(name, name) for name in node.input]
         self.nodes[:0] = [
             helper.make_node("Cast", [name], [it], it, to=self.weights[name][0].data_type) for name, it in wide.items()
         ]
-        return narrow
+        return dict(narrow)
 
 
 class Kind:

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field, replace
 import onnx
 from onnx import GraphProto, ModelProto
 
-from buildprof.schema.events import Found, Simplified
+from buildprof.schema.events import Emit, Found, Simplified
 from buildprof.schema.findings import Finding
-from buildprof.schema.journal import Emit
 from buildprof.schema.shapes import Profile
 from buildprof.util.errors import is_disk_full
 from buildprof.util.subprocess_call import SubprocessFailed, SubprocessTimedOut

@@ -41,7 +41,7 @@ def facts_of(step: Step) -> Facts:
     facts: Facts = _pass(step.action).FACTS
     return dataclasses.replace(
         facts,
-        plans_from_the_graph=facts.plans_from_the_graph and not (step.set or step.one_precision),
+        plans_from_the_graph=facts.plans_from_the_graph and not (step.set or step.no_mixed_precision),
         is_a_last_resort=bool(step.concedes) or (facts.is_a_last_resort and not step.pieces),
     )
 

@@ -45,7 +45,7 @@ def propose(step: Step, seen: Evidence) -> Answer:
         plan,
         expected_seconds=seconds_at_best(step, seen),
         compiler_bound=seen.baseline is not None and seen.compiler_bound and not step.set,
-        goes_on=not (step.optional or step.from_command or only_offered)
+        may_overrun=not (step.optional or step.from_command or only_offered)
         or not (seen.baseline and seen.options.stated_budget),
         only_timed=only_offered,
     )

@@ -34,4 +34,4 @@ def propose(step: Step, seen: Evidence) -> Answer:
             remedy = "For two engines it must lie between 1 and --max-data-size. Raise that, or give other --inputs."
             raise Skip(finding=Finding("data_size_out_of_range", f"{found} {remedy}"))
     bounds = ((name, (1, each[0], most or _ROOM_FOR_OTHER_INPUTS * max(each))) for name, each in values.items())
-    return Proposal(seen.plan_for(step, (CutAtSizes(tuple(bounds)),)), goes_on=True)
+    return Proposal(seen.plan_for(step, (CutAtSizes(tuple(bounds)),)), may_overrun=True)

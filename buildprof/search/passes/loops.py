@@ -38,7 +38,7 @@ def _rolled(step: Step, base: Transforms, seen: Evidence, *, scan: bool) -> Prop
     except TransformError as reason:
         raise _naming_the_loops(seen, str(reason)) from None
     label = f"{step.name} and simplified" if base else ""
-    return Proposal(seen.plan_for(step, transforms), label, compiler_bound=True, goes_on=True)
+    return Proposal(seen.plan_for(step, transforms), label, compiler_bound=True, may_overrun=True)
 
 
 def _naming_the_loops(seen: Evidence, reason: str = "") -> Skip:

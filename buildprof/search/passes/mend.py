@@ -49,7 +49,7 @@ def propose(step: Step, seen: Evidence) -> Answer:
             raise Skip(finding=Finding("mend_set_aside", f"The model could not be mended: {mismatch}.")) from None
         assert isinstance(variant, MendedVariant)
         if variant.model.digest != last.variant.model.digest:
-            return Proposal(seen.plan_for(step, (how,)), goes_on=True)
+            return Proposal(seen.plan_for(step, (how,)), may_overrun=True)
         declined = variant.mended.declined
     raise Skip(finding=_what_is_left(declined, [it for it in modes if it not in pinned], last))
 

@@ -24,4 +24,6 @@ def propose(step: Step, seen: Evidence) -> Answer:
         return Probe(tuple(dict.fromkeys([seen.simplified() or seen.mended, seen.mended])))
     if not diagnosis.cure:
         raise Skip("no rewrite made the culprit faster")
-    return Proposal(seen.plan_for(step, diagnosis.cure), compiler_bound=seen.compiler_bound, goes_on=not step.optional)
+    return Proposal(
+        seen.plan_for(step, diagnosis.cure), compiler_bound=seen.compiler_bound, may_overrun=not step.optional
+    )

@@ -44,7 +44,7 @@ def propose(step: Step, seen: Evidence) -> Answer:
 
 
 def _proposal(step: Step, transforms: Transforms, seen: Evidence, label: str = "") -> Proposal:
-    return Proposal(seen.plan_for(step, transforms), label, compiler_bound=True, goes_on=True)
+    return Proposal(seen.plan_for(step, transforms), label, compiler_bound=True, may_overrun=True)
 
 
 def _follow_up(step: Step, last: Attempt, seen: Evidence) -> Answer:
@@ -52,9 +52,13 @@ def _follow_up(step: Step, last: Attempt, seen: Evidence) -> Answer:
     if last.outcome in ("failed", "wrong") and how == RollBlocks(scan=True) and "numerics" not in last.plan.changes:
         return _proposal(step, (*base, RollBlocks(scan=False)), seen)
     # Casts between precisions cost at every turn, and a second precision costs a second compilation.
-    narrower = replace(step, one_precision=True, set={})
+    narrower = replace(step, no_mixed_precision=True, set={})
     is_wanted = (last.fits and last.latency) or (last.missed and last.outcome in (None, "too_slow", "accepted"))
-    if is_wanted and not step.one_precision and not cannot_apply(narrower, seen.options, first=False, among=[step]):
+    if (
+        is_wanted
+        and not step.no_mixed_precision
+        and not cannot_apply(narrower, seen.options, first=False, among=[step])
+    ):
         label = f"{step.name}, no mixed precision"
-        return _proposal(replace(step, one_precision=True), last.plan.transforms, seen, label)
+        return _proposal(replace(step, no_mixed_precision=True), last.plan.transforms, seen, label)
     return None

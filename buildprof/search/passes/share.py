@@ -47,16 +47,16 @@ def propose(step: Step, seen: Evidence) -> Answer:
 
 
 def _proposal(
-    step: Step, base: Transforms, how: ShareBlocks | None, seen: Evidence, *, goes_on: bool = True
+    step: Step, base: Transforms, how: ShareBlocks | None, seen: Evidence, *, may_overrun: bool = True
 ) -> Proposal:
     assert how
     plan = seen.plan_for(step, (*base, how), narrows_numerics=how.fp16_between)
-    if seen.original.scratch.builder_narrows and not seen.options.settings.layer_precisions:
+    if seen.original.scratch.has_fp16_flag and not seen.options.settings.layer_precisions:
         model = seen.variant(()).model
         delicate = seen.known((nodes_a_builder_would_break, model.digest), lambda: nodes_a_builder_would_break(model))
         plan = dataclasses.replace(plan, kept_in_fp32=tuple(dict.fromkeys([*delicate, *plan.kept_in_fp32])))
     label = f"{step.name}, {how.blocks_in_a_piece} in a piece" if how.blocks_in_a_piece > 1 else step.name
-    return Proposal(plan, label, compiler_bound=True, goes_on=goes_on)
+    return Proposal(plan, label, compiler_bound=True, may_overrun=may_overrun)
 
 
 def _follow_up(step: Step, last: Attempt, seen: Evidence) -> Answer:
@@ -91,15 +91,15 @@ def _faster(step: Step, best: Attempt, last: Attempt, seen: Evidence) -> Answer:
         return None
     base, how = best.plan.transforms[:-1], best.plan.transform(ShareBlocks)
     larger = how and _with_larger_pieces(best, how, seen)
-    narrow = replace(step, name=f"{step.name}, no mixed precision", one_precision=True)
+    narrow = replace(step, name=f"{step.name}, no mixed precision", no_mixed_precision=True)
     # Timing one small block, the builder may find FP32 as fast as 16 bits, which it is not for all of them.
     gpu_bytes = best.check and best.check.gpu_memory_bytes
     kept_fp32 = (gpu_bytes or 0) > _MOST_OF_THE_FP32_WEIGHTS * seen.original.model.weight_bytes
     if last is best and kept_fp32 and seen.plan_for(narrow, ()).settings != best.plan.settings:
-        return _proposal(narrow, base, larger or how, seen, goes_on=False)
+        return _proposal(narrow, base, larger or how, seen, may_overrun=False)
     if larger is None:
         return None
-    proposal = _proposal(step, base, larger, seen, goes_on=False)
+    proposal = _proposal(step, base, larger, seen, may_overrun=False)
     return dataclasses.replace(proposal, plan=dataclasses.replace(best.plan, transforms=proposal.plan.transforms))
 
 

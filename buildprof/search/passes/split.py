@@ -63,7 +63,7 @@ def _check_it_can_fit(step: Step, seen: Evidence) -> None:
             raise Skip(f"'{other.label}' has less to do, and did not fit")
     if not (step.optional and pieces):
         return
-    if seen.telling and seen.telling.status == "out_of_memory":
+    if seen.slow_build and seen.slow_build.status == "out_of_memory":
         raise Skip("pieces that build at once need no less memory")
     if options.jobs < pieces:
         raise Skip(f"it needs --jobs {pieces}, so that its pieces build at once")
@@ -75,7 +75,7 @@ def _check_it_can_fit(step: Step, seen: Evidence) -> None:
 
 def _may_share_a_gpu(step: Step, seen: Evidence) -> bool:
     """Whether compiling is most of what is left under the step's settings."""
-    work = expected_work(seen.telling.timeline) if seen.telling and "tactics" in step.reaches else {}
+    work = expected_work(seen.slow_build.timeline) if seen.slow_build and "tactics" in step.reaches else {}
     tactics = (1 - step.saves) * sum(work.get(kind, 0.0) for kind in TACTIC_WORK)
     return seen.compiler_bound or (step.pieces is not None and work.get("compiler", 0.0) > tactics)
 
@@ -109,13 +109,13 @@ class _Rounds:
         if not self.step.pieces:
             return Proposal(plan, compiler_bound=self._compiler_bound, limit_of=self._limit)
         expected = (seconds_at_best(self.step, self.seen) or 0.0) / min(self.step.pieces, self._jobs)
-        return Proposal(plan, expected_seconds=expected, compiler_bound=self._compiler_bound, goes_on=True)
+        return Proposal(plan, expected_seconds=expected, compiler_bound=self._compiler_bound, may_overrun=True)
 
     def _first(self) -> set[int]:
         seen, size = self.seen, len(self.variant.flow)
         located, options = seen.diagnosis.located if seen.diagnosis else None, seen.options
         parts = self.step.pieces or (
-            seen.telling and pieces_for_the_weights(seen.telling, self.variant.model.weight_bytes)
+            seen.slow_build and pieces_for_the_weights(seen.slow_build, self.variant.model.weight_bytes)
         )
         if (parts or 1) == 1 and self._has_a_large_fixed_cost and not (located and located.culprits):
             parts = self._jobs

@@ -42,7 +42,7 @@ def propose(step: Step, seen: Evidence) -> Answer:
     # Once allowed, it is the user's own build again, and speaks for later steps.
     changes = last.plan.changes | frozenset[Change](() if allowed else ["contract"])
     plan = dataclasses.replace(last.plan, settings=replace(last.plan.settings, workspace_bytes=size), changes=changes)
-    return Proposal(plan, f"{step.name} ({_as_a_flag(size)})", goes_on=allowed, only_timed=not allowed)
+    return Proposal(plan, f"{step.name} ({_as_a_flag(size)})", may_overrun=allowed, only_timed=not allowed)
 
 
 def _as_a_flag(size: int) -> str:

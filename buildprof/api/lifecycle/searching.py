@@ -41,7 +41,7 @@ def search(
         seen = scheduler.seen
         for attempt in worth_keeping(seen.attempts, seen.best) if seen.best else ():
             keep_beside_the_result(run, attempt)
-        with reporter.dispensable("Mapping the model"):
+        with reporter.surviving_errors("Mapping the model"):
             record_outline(run, seen.best, seen.diagnosis)
     report_cache_use(run)
     return scheduler

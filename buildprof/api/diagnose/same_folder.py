@@ -17,16 +17,16 @@ from buildprof.graph.io.load import graph_digest
 from buildprof.graph.model import Model
 from buildprof.schema.recipe import read_recipe
 from buildprof.schema.run import Run
-from buildprof.schema.run_folder import RunFolder
+from buildprof.store.run_folder import RunFolder
 from buildprof.store.trials import content_of, digest_if_readable
 from buildprof.util.errors import InputError
 from buildprof.version import __version__
 
-from .report import open_run, write_reports
-from .result import Result
+from ..report import open_run, write_reports
+from ..result import Result
 from .starting_point import StartingPoint
 
-_INSTALLATION = Path(__file__).parents[1] / "executor" / "installation.py"
+_INSTALLATION = Path(__file__).parents[2] / "executor" / "installation.py"
 _SECONDS_TO_LOOK = 20
 
 

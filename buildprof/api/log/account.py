@@ -24,7 +24,7 @@ from buildprof.schema.trials import TrialResult
 from buildprof.util.errors import InputError
 from buildprof.util.units import format_seconds
 
-from .log_follow import LogInput
+from .follow import LogInput
 
 _QUICK_SECONDS = 60
 _LEAST_MAPPED = 0.25  # below this share of named layers, the model is another one

@@ -30,21 +30,21 @@ from buildprof.report.terminal import Progress, plain, print_verdict
 from buildprof.schema.events import FORMAT as EVENTS_FORMAT
 from buildprof.schema.events import AnyEvent, Found, ModelSummary, RunFinished, RunStarted
 from buildprof.schema.findings import Finding
-from buildprof.schema.journal import Journal
 from buildprof.schema.options import Options
-from buildprof.schema.run_folder import RunFolder
 from buildprof.schema.settings import Settings, describe
 from buildprof.schema.shapes import Profile
 from buildprof.search.job import Job
 from buildprof.store.cache import Cache
 from buildprof.store.engines import EngineCache
+from buildprof.store.journal import Journal
 from buildprof.store.models import ModelStore
+from buildprof.store.run_folder import RunFolder
 from buildprof.util.subprocess_call import Subprocess
 from buildprof.util.units import counted
 from buildprof.version import __version__
 
-from .report import write_reports
-from .result import Result
+from ..report import write_reports
+from ..result import Result
 from .resume import brought_up_to_date, carry_over, resumable, retire_stale_result
 
 
@@ -70,14 +70,14 @@ class ActiveRun(Destination):
         """With a subprocess of its own, so that work in one does not wait for another's."""
         subproc = self._cleanup.enter_context(closing(Subprocess(self.job.memory)))
         options = self.job.options
-        narrows = options.settings.fp16 and "fp16" not in options.builder.lacks
+        has_fp16_flag = options.settings.fp16 and "fp16" not in options.builder.lacks
         misreads = options.traits.misreads_new_opsets
         return Scratch(
             self.folder.work,
             subproc,
             options.until,
             self._fp16_converter,
-            narrows,
+            has_fp16_flag,
             misreads,
             references=self.job.references,
         )

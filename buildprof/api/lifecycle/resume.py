@@ -10,15 +10,15 @@ import msgspec
 
 from buildprof.schema.events import Delivered, Delivery, Found
 from buildprof.schema.findings import Finding
-from buildprof.schema.journal import Journal
 from buildprof.schema.run import Run
-from buildprof.schema.run_folder import RunFolder
+from buildprof.store.journal import Journal
+from buildprof.store.run_folder import RunFolder
 from buildprof.store.trials import content_of, holds_engine
 from buildprof.util.errors import InputError
 from buildprof.util.own_files import Entry
 from buildprof.util.secrets import mask_secrets
 
-from .report import open_run
+from ..report import open_run
 
 if TYPE_CHECKING:
     from buildprof.search.job import Job

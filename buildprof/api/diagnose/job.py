@@ -26,11 +26,11 @@ from buildprof.util.errors import InputError, suggest
 from buildprof.util.files import files_digest
 from buildprof.util.units import parse_duration
 
-from .capacity import check_positive, default_jobs, jobs_on_a_gpu, memory_limit
+from ..lifecycle.capacity import check_positive, default_jobs, jobs_on_a_gpu, memory_limit
+from ..lifecycle.validator import check_tolerance
 from .head_start import head_start
 from .starting_point import StartingPoint
 from .surroundings import current_surroundings
-from .validator import check_tolerance
 
 _BUDGETS_IN_A_DEADLINE, _SHORTEST_DEADLINE = 4, 120.0
 _MOST_A_DEFAULT_MOVES = 3  # for the time that the user's own build was paused

@@ -35,9 +35,9 @@ from buildprof.util.units import counted, format_seconds
 from buildprof.validate.accuracy import applied_settings, tolerance_for
 from buildprof.validate.engine_check import LatencyOptions, validate_engines
 
-from .active_run import ActiveRun, start_run
-from .capacity import memory_limit
-from .validator import Validator
+from ..lifecycle.active_run import ActiveRun, start_run
+from ..lifecycle.capacity import memory_limit
+from ..lifecycle.validator import Validator
 
 _DEADLINE, _BUILD_LIMIT = 480.0, 60.0
 _CANCEL_AFTER, _SECONDS_TO_STOP = 1.5, 5.0

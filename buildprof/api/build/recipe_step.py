@@ -24,7 +24,7 @@ from buildprof.transforms.simplify import Simplify
 from buildprof.util.errors import InputError, suggest
 from buildprof.util.files import files_digest
 
-from .active_run import ActiveRun
+from ..lifecycle.active_run import ActiveRun
 
 
 def transforms_of(recipe: Recipe, path: Path) -> Transforms:

@@ -20,7 +20,7 @@ from buildprof.buildlog.saved.source import Lines
 from buildprof.util.errors import InputError
 from buildprof.util.process_usage import UsageMeter, is_alive, with_descendants, writers_of
 
-from .log_status import STATUS_SECONDS, status_of
+from .status import STATUS_SECONDS, status_of
 
 _POLL_SECONDS = 0.2
 _QUIET_AFTER_A_BUILD = 3.0  # another build may follow in the same log

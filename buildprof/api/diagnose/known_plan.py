@@ -27,9 +27,9 @@ from buildprof.store.models import ModelStore
 from buildprof.store.trials import content_of
 from buildprof.transforms.base import Change, Plan, decoded, encoded
 
-from .active_run import ActiveRun
-from .searching import search
-from .validator import Validator
+from ..lifecycle.active_run import ActiveRun
+from ..lifecycle.searching import search
+from ..lifecycle.validator import Validator
 
 _NO_FILES: dict[str, Any] = {"plugins": (), "timing_cache": None, "calibration_cache": None}
 
@@ -108,7 +108,7 @@ class KnownPlan:
             return None
         settings = replace(won.settings, **{name: getattr(options.settings, name) for name in _NO_FILES})
         plan = Plan(transforms, settings, won.changes, won.kept_in_fp32)
-        proposal = Proposal(plan, won.label, compiler_bound=won.compiler_bound, goes_on=not options.stated_budget)
+        proposal = Proposal(plan, won.label, compiler_bound=won.compiler_bound, may_overrun=not options.stated_budget)
         scheduler = search(run, store, validator, [step], lambda *_: proposal, lambda: self._explain(won))
         if scheduler.seen.fits:
             run.reused.append(f"the plan '{won.label}' with its diagnosis")

@@ -20,7 +20,6 @@ from buildprof.report.terminal import plain, print_verdict
 from buildprof.schema.events import Found, Outcome, RunFinished
 from buildprof.schema.findings import Finding
 from buildprof.schema.reporter import Reporter
-from buildprof.schema.run_folder import RunFolder, default_folder
 from buildprof.schema.settings import Settings
 from buildprof.schema.shapes import ShapeFlag, parse_profiles
 from buildprof.schema.trials import Trial, TrialResult
@@ -28,21 +27,22 @@ from buildprof.search.build_pace import clearly_past
 from buildprof.search.outcomes import conclude
 from buildprof.search.passes import facts_of, propose
 from buildprof.search.strategy import Step
+from buildprof.store.run_folder import RunFolder, default_folder
 from buildprof.util.errors import InputError
 from buildprof.util.files import StrPath
 from buildprof.util.units import format_seconds
 from buildprof.validate.engine_check import LatencyOptions
 from buildprof.validate.user_inputs import read_samples
 
-from .active_run import ActiveRun, start_run
-from .again import request_digest, standing_result
-from .diagnose_job import diagnose_job
+from ..lifecycle.active_run import ActiveRun, start_run
+from ..lifecycle.searching import search
+from ..lifecycle.validator import Validator
+from ..report import open_run
+from ..result import Result
+from .job import diagnose_job
 from .known_plan import KnownPlan, known_builder
-from .report import open_run
-from .result import Result
-from .searching import search
+from .same_folder import request_digest, standing_result
 from .starting_point import StartingPoint, starting_point
-from .validator import Validator
 
 DEFAULT_MAX_PIECES = 64
 _PREPARATION_SHARE, _SHORTEST_PREPARATION = 0.25, 30.0
@@ -193,10 +193,10 @@ def _search(
     if repeated:
         return outcome
     if known and seen.best and outcome == "built":
-        with reporter.dispensable("Remembering the plan"):
+        with reporter.surviving_errors("Remembering the plan"):
             known.remember(seen.best, request)
     if found := seen.diagnosis:
-        with reporter.dispensable("Writing culprit.onnx"):
+        with reporter.surviving_errors("Writing culprit.onnx"):
             problem = Problem(found.variant, found.result, found.bottleneck, found.blamed)
             probe = scheduler.diagnostician.new_probe_runner(scheduler.explaining_until).run
             write_reproducer(run, problem, probe, real_weights=real_weights)

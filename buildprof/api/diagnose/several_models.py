@@ -18,17 +18,17 @@ from buildprof.graph.model import Model
 from buildprof.graph.shapes.profiles import for_inputs_of
 from buildprof.report.model_index import ModelEnding, index_data, index_html
 from buildprof.report.models_progress import ModelsProgress
-from buildprof.schema.run_folder import DEFAULT_PARENT, RunFolder, default_folder, default_folders_of
 from buildprof.schema.shapes import parse_profiles
 from buildprof.search.shared_jobs import SHARE, Share, SharedJobs
+from buildprof.store.run_folder import DEFAULT_PARENT, RunFolder, default_folder, default_folders_of
 from buildprof.util.errors import InputError, suggest
 from buildprof.util.files import StrPath, read_bytes
 from buildprof.util.waiting import wait_for_any
 
-from . import diagnose as one_model
+from ..result import Result
+from . import one_model
 from .export_folder import Export
 from .keywords import SHAPE_FLAGS
-from .result import Result
 from .surroundings import Company, Surroundings, shapes_in
 
 _MOST_MODELS_OPEN = 8

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildprof.graph.shapes.export_configs import config_folder
-from buildprof.schema.run_folder import DEFAULT_PARENT
+from buildprof.store.run_folder import DEFAULT_PARENT
 from buildprof.util.errors import InputError
 from buildprof.util.own_files import LIST_NAME, OwnFiles
 

@@ -32,15 +32,15 @@ def mended(
     calls = {it.name: it.op_type for it in all_nodes(model.proto.graph) if it.op_type in refused}
     functions = {it.name for it in model.proto.functions}
     if not (KINDS[-1] in kinds and functions.intersection(refused)):
-        return _Mender(model, profiles, refused, kinds).run()
+        return _GraphWalk(model, profiles, refused, kinds).run()
     proto = onnx.inliner.inline_local_functions(model.proto)
     name_uniquely(list(all_nodes(proto.graph)))
-    result = _Mender(model.with_proto(proto), profiles, refused, kinds).run()
+    result = _GraphWalk(model.with_proto(proto), profiles, refused, kinds).run()
     result.replaced.setdefault(KINDS[-1], {}).update((name, op) for name, op in calls.items() if op in functions)
     return result
 
 
-class _Mender:
+class _GraphWalk:
     def __init__(
         self, model: Model, profiles: Sequence[Profile], refused: Collection[str], kinds: Sequence[Kind]
     ) -> None:

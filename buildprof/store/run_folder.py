@@ -15,12 +15,12 @@ from pathlib import Path
 import filelock
 import msgspec
 
+from buildprof.schema.events import AnyEvent, Blamed, Delivered, TrialStarted
 from buildprof.util.errors import InputError
 from buildprof.util.files import copy_file, replacing, write_bytes
 from buildprof.util.leftovers import NAMED_BY_A_RUN, clear, delete_half_written, sweep
 from buildprof.util.own_files import Entry, OwnFiles, files_under, fingerprint, unused_name
 
-from .events import AnyEvent, Blamed, Delivered, TrialStarted
 from .journal import model_digest_of, readable_events
 from .result_swap import DESCRIPTIONS, ResultSwap
 

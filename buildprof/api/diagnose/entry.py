@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from buildprof.schema.run_folder import DEFAULT_PARENT
+from buildprof.store.run_folder import DEFAULT_PARENT
 from buildprof.util.errors import InputError
 from buildprof.util.files import StrPath
 
-from . import diagnose as one_model
+from ..result import Result
+from . import one_model
 from .export_folder import find_export
 from .in_memory import InMemory, saved_under
 from .keywords import Flags, arguments_from
-from .result import Result
-from .several import diagnose_several
+from .several_models import diagnose_several
 from .surroundings import Surroundings
 
 if TYPE_CHECKING:

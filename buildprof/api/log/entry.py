@@ -18,19 +18,19 @@ from buildprof.graph.summary.outline import outline_of
 from buildprof.report.log_json import SCHEMA, log_data
 from buildprof.schema import events
 from buildprof.schema.findings import Finding
-from buildprof.schema.journal import encoded
 from buildprof.schema.logs import LogAccount
 from buildprof.schema.run import Run
-from buildprof.schema.run_folder import RunFolder
 from buildprof.schema.settings import Settings, describe
 from buildprof.schema.shapes import Profile
 from buildprof.schema.trials import BuilderInfo, TrialResult
+from buildprof.store.journal import encoded
+from buildprof.store.run_folder import RunFolder
 from buildprof.util.files import StrPath, write_bytes
 from buildprof.version import __version__
 
-from .log_account import account_of
-from .log_follow import LogInput
-from .report import write_reports
+from ..report import write_reports
+from .account import account_of
+from .follow import LogInput
 
 
 class LogJob:

@@ -83,7 +83,7 @@ def _from_command(flags: StartingPoint, command: str | Sequence[str], model: Str
 
 
 def _from_log(given: StartingPoint, log: StrPath, *, named: bool) -> StartingPoint:
-    from .log import evidence_from_log
+    from ..log.entry import evidence_from_log
 
     logged = evidence_from_log(log)
     settings, profiles = _overridden(logged.settings, given.settings), given.profiles or list(logged.profiles)

@@ -22,13 +22,13 @@ from buildprof.schema.events import Blamed, Found, Outcome, RunFinished
 from buildprof.schema.options import Options
 from buildprof.schema.recipe import Recipe, file_of, model_file, read_recipe
 from buildprof.schema.reporter import Reporter
-from buildprof.schema.run_folder import RunFolder
 from buildprof.schema.settings import Settings, ready_to_build
 from buildprof.schema.traits import traits_of
 from buildprof.search.attempts import Proposal
 from buildprof.search.job import Job, end_of_building
 from buildprof.search.outcomes import WHEN_ENGINES_ARE_UNPROVEN, WHEN_ENGINES_ARE_WRONG, report_kept_nodes
 from buildprof.search.strategy import Step
+from buildprof.store.run_folder import RunFolder
 from buildprof.transforms.base import Transforms
 from buildprof.transforms.partition import Partition
 from buildprof.util.errors import InputError
@@ -36,12 +36,12 @@ from buildprof.util.files import StrPath
 from buildprof.util.units import format_seconds, listed, parse_duration
 from buildprof.validate.user_inputs import read_samples
 
-from .active_run import ActiveRun, start_run
-from .capacity import check_positive, memory_limit
+from ..lifecycle.active_run import ActiveRun, start_run
+from ..lifecycle.capacity import check_positive, memory_limit
+from ..lifecycle.searching import search
+from ..lifecycle.validator import Validator, check_tolerance
+from ..result import Result
 from .recipe_step import plan_of, stored_engines, stored_files, transforms_of
-from .result import Result
-from .searching import search
-from .validator import Validator, check_tolerance
 
 
 def build(
@@ -119,7 +119,7 @@ def _repeated(run: ActiveRun, recipe: Recipe, path: Path, transforms: Transforms
     if files := stored_files(run, recipe, path, plan):
         store.adopt_files(plan.transforms, plan.kept_in_fp32, files)
     run.executor.store.engines.update(stored_engines(run, recipe, path, plan, transforms))
-    proposal = Proposal(plan, compiler_bound=recipe.compiler_bound, goes_on=True)
+    proposal = Proposal(plan, compiler_bound=recipe.compiler_bound, may_overrun=True)
     last = next(reversed(search(run, store, validator, [Step("the recipe")], lambda *_: proposal).seen.attempts), None)
     if last is None or last.outcome in ("too_slow", "dropped"):
         reporter.report("deadline_reached", "The deadline passed before the build ended. Give a longer one.", "error")

@@ -14,11 +14,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from buildprof.schema.events import Delivered
 from buildprof.util.files import replacing
 from buildprof.util.leftovers import clear, sweep
 from buildprof.util.own_files import Entry, OwnFiles, files_under, fingerprint, unused_name
 
-from .events import Delivered
 from .journal import readable_events
 
 DESCRIPTIONS = ("calibration.cache", "recipe.json", "manifest.json")

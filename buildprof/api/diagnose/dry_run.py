@@ -25,11 +25,11 @@ from buildprof.search.skip_reasons import cannot_apply, needs_a_budget
 from buildprof.util.errors import InputError
 from buildprof.util.subprocess_call import Subprocess
 
-from .active_run import builder_findings
-from .diagnose_job import diagnose_job
+from ..lifecycle.active_run import builder_findings
 from .export_folder import find_export
+from .job import diagnose_job
 from .keywords import SHAPE_FLAGS, arguments_from
-from .several import inputs_in_order
+from .several_models import inputs_in_order
 from .starting_point import StartingPoint, starting_point
 from .surroundings import Company, Surroundings
 

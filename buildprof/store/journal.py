@@ -5,19 +5,16 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
+from buildprof.schema.events import FORMAT, AnyEvent, Emit, RunStarted
+from buildprof.schema.run import Run
 from buildprof.util.errors import InputError
 from buildprof.util.files import append_line, read_bytes, write_bytes
 from buildprof.util.secrets import masked
-
-from .events import FORMAT, AnyEvent, RunStarted
-from .run import Run
-
-Emit = Callable[[AnyEvent], None]
 
 
 class Journal:

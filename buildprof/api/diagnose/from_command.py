@@ -25,7 +25,7 @@ from buildprof.util.errors import InputError
 from buildprof.util.files import StrPath
 from buildprof.util.units import counted
 
-from .explain import Opened, open_commands
+from ..explain import Opened, open_commands
 
 _ABOUT_THE_TOOL_ALONE = ("flag_dropped_later", "continuation_missing")
 _PRECISIONS = (

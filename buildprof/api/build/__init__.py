@@ -1,0 +1,1 @@
+"""The command `build`: a recipe, with no search."""

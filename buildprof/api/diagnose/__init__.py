@@ -1,0 +1,1 @@
+"""The command `diagnose`: from what the user gives to a finished run folder."""

@@ -1,0 +1,1 @@
+"""The command `doctor`, and its self-test."""

@@ -1,0 +1,1 @@
+"""What every command that builds has in common: opening a run, searching, checking and closing it."""
