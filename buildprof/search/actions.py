@@ -61,6 +61,7 @@ class Claim(NamedTuple):
     memory: Memory
     started: bool  # it holds its memory, whether or not it runs
     is_the_users: bool = False
+    can_wait: bool = False  # for whatever the run's other models have to do
 
 
 def allot(claims: Sequence[Claim], options: Options, room: Memory) -> tuple[list[Claim], Claim | None]:
@@ -74,7 +75,8 @@ def allot(claims: Sequence[Claim], options: Options, room: Memory) -> tuple[list
         wanted = map(sum, zip(*(it.memory for it in (claim, *holders)), strict=True))
         if claim.started or not holders or all(it <= free for it, free in zip(wanted, room, strict=True)):
             running.append(claim)
-            holders += [] if claim.started else [claim]
+            if not claim.started:
+                holders.append(claim)
         else:
             short = short or claim
     return running, short

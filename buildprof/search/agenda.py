@@ -82,7 +82,8 @@ class Agenda:
                 elif isinstance(answer, Attempt):
                     wishes.attempts.append(answer)
                     is_promising = answer.proposal.alone or not answer.is_the_users
-            promising += [is_a_rung] * is_promising
+            if is_promising:
+                promising.append(is_a_rung)
         wishes.is_promising = bool(promising)
         if not (promising or wishes.attempts) and (own := seen.baseline) and (proposal := after_all(own, seen)):
             wishes.attempts.append(Attempt(own.step, own.rank, proposal, seen.options, repeats=True))

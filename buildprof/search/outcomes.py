@@ -29,6 +29,7 @@ WHEN_ENGINES_ARE_UNPROVEN = (
     "No engine could be shown to compute your model, so none was delivered; they are kept in work/. Run this where "
     "the engines and onnxruntime both can, or take an engine unchecked with --tolerance inf."
 )
+_IN_OUR_COPY = "That is an error in buildprof's own copy of the model."
 
 
 def report_ending(attempt: Attempt, seen: Evidence, reporter: Reporter) -> None:
@@ -50,7 +51,7 @@ def report_ending(attempt: Attempt, seen: Evidence, reporter: Reporter) -> None:
     elif attempt.step.action == "mend" or (attempt.is_the_users and seen.mended):
         return  # the next mend may get past this
     elif not attempt.proposal.limit_of and (seen.is_a_copy(attempt) or not seen.failure):
-        copy = " That is an error in buildprof's own copy of the model." * seen.is_a_copy(attempt)
+        copy = f" {_IN_OUR_COPY}" if seen.is_a_copy(attempt) else ""
         made = "fails too" if seen.failure else "made the build fail"
         reporter.report("step_failed", f"The step '{label}' {made} ({error_text(worst)}), and was left.{copy}")
 
@@ -70,7 +71,7 @@ def _report_the_conversion(seen: Evidence, reporter: Reporter) -> None:
         rest = "No time was left to build your own file." if own is failed else "Nor does your own file."
         reporter.report("step_failed", f"{lead}. {rest}", "warning" if own is failed else "note")
         return
-    blame = ", and your own file does: the conversion is at fault" * all(build.built for build in own.builds)
+    blame = ", and your own file does: the conversion is at fault" if own.is_built else ""
     remedy = "For FP16, export the model in it (model.half() in PyTorch), and give that file without --fp16."
     reporter.report("fp16_conversion_failed", f"{lead}{blame}. So --fp16 was not applied. {remedy}")
 
@@ -80,8 +81,7 @@ def _report_the_mends(seen: Evidence, reporter: Reporter) -> None:
     if not (last and isinstance(last.variant, MendedVariant)):
         return
     if last.outcome == "failed" and last.worst and not seen.best and last is not seen.failure:
-        copy = "That is an error in buildprof's own copy of the model."
-        reporter.report("step_failed", f"The mended model fails too ({error_text(last.worst)}). {copy}")
+        reporter.report("step_failed", f"The mended model fails too ({error_text(last.worst)}). {_IN_OUR_COPY}")
     else:
         reporter.report("model_mended", last.variant.account())
 

@@ -21,7 +21,7 @@ from .evidence import Evidence, Probe
 from .outcomes import report_ending
 from .probe_task import Diagnostician
 from .services import Services
-from .shared_jobs import Request, current_share
+from .shared_jobs import current_share
 from .strategy import Step
 
 Priority = tuple[float, ...]
@@ -54,7 +54,8 @@ class Scheduler:
         seen, options, executor = self.seen, self._options, self._services.executor
         while True:
             before, seen.now = seen.now, executor.clock()
-            self._own_delay += (seen.now - before) * self._is_own_held
+            if self._is_own_held:
+                self._own_delay += seen.now - before
             seen.until = min(options.until, options.default_until + (0.0 if seen.best else self._own_delay))
             self._take_in()
             wishes = self.agenda.wishes(self._has_time_for) if seen.seconds_left > 0 else Wishes()
@@ -81,9 +82,10 @@ class Scheduler:
             if (attempt := runner.attempt).outcome:
                 attempt.ended_at = seen.now
                 self._runners.remove(runner)
-                self._to_discard += [attempt] * (attempt.outcome != "accepted")
                 report_ending(attempt, seen, services.reporter)
-                if attempt.outcome == "accepted" and is_better(attempt, seen.best):
+                if attempt.outcome != "accepted":
+                    self._to_discard.append(attempt)
+                elif is_better(attempt, seen.best):
                     seen.best = attempt
         if seen.best and seen.best is not best:
             services.deliver(seen.best)
@@ -198,7 +200,7 @@ class Scheduler:
             is_own and not (self.seen.best and attempt.missed),
         )
 
-    def _claims(self, idle: Sequence[Attempt], probe: tuple[int, Probe] | None) -> list[Request]:
+    def _claims(self, idle: Sequence[Attempt], probe: tuple[int, Probe] | None) -> list[Claim]:
         """In order. Probes have one job at their step's place, and any that nothing else wants."""
         builds = [(runner.attempt, build) for runner in self._runners for build in runner.builds_in_turn]
         ranked = [(self._priority(it), self._claim(it, build)) for it, build in (*builds, *((it, None) for it in idle))]
@@ -209,7 +211,8 @@ class Scheduler:
             ranked.append(((_LAST,) if only_explains and not self.seen.best else place, first))
             more = self._options.jobs_for(compiler_bound=self.seen.compiler_bound) - 1
             ranked += [((_LAST,), first._replace(started=False))] * more
-        return [Request(claim, place[0] >= _OVERDUE) for place, claim in sorted(ranked, key=lambda it: it[0])]
+        ranked.sort(key=lambda it: it[0])
+        return [claim._replace(can_wait=place[0] >= _OVERDUE) for place, claim in ranked]
 
     def _take_memory_for(self, short: Claim, later: Sequence[Claim]) -> None:
         """The user's build loses all its work by this. So it is done once, while that is little or the budget gone."""

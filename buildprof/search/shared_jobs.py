@@ -6,7 +6,6 @@ import threading
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from buildprof.schema.options import Options
 from buildprof.schema.trials import Memory
@@ -14,16 +13,11 @@ from buildprof.schema.trials import Memory
 from .actions import Claim, allot
 
 
-class Request(NamedTuple):
-    claim: Claim
-    can_wait: bool  # for whatever the other models have to do
-
-
 class SharedJobs:
     def __init__(self) -> None:
         self.interrupted = threading.Event()
         self.lock = threading.Lock()
-        self.requests: dict[int, Sequence[Request]] = {}  # by the model's place in the run
+        self.wanted: dict[int, Sequence[Claim]] = {}  # by the model's place in the run
         self.held: dict[int, list[Claim]] = {}
 
 
@@ -35,30 +29,27 @@ class Share:
     place: int = 0
     is_alone: bool = False
 
-    def _in_order(self, own: Sequence[Request]) -> list[Claim]:
+    def _in_order(self, own: Sequence[Claim]) -> list[Claim]:
         """A job is kept for one user's build only, or those of a few models would leave none for cures."""
-        ranked = [
-            (it.can_wait, place, it.claim)
-            for place, requests in {**self.jobs.requests, self.place: own}.items()
-            for it in requests
-        ]
-        first = min((place for _, place, claim in ranked if claim.is_the_users), default=None)
-        ranked.sort(key=lambda it: it[:2])
-        return [claim if place == first else claim._replace(is_the_users=False) for _, place, claim in ranked]
+        every = {**self.jobs.wanted, self.place: own}
+        ranked = [(place, claim) for place, claims in every.items() for claim in claims]
+        first = min((place for place, claim in ranked if claim.is_the_users), default=None)
+        ranked.sort(key=lambda it: (it[1].can_wait, it[0]))
+        return [claim if place == first else claim._replace(is_the_users=False) for place, claim in ranked]
 
     def foresee(
-        self, own: Sequence[Request], options: Options, room: Memory
+        self, own: Sequence[Claim], options: Options, room: Memory
     ) -> tuple[list[Claim], list[Claim], Claim | None]:
         """All the models' claims in order, those that would run, and the first that lacks only memory."""
         with self.jobs.lock:
             claims = self._in_order(own)
         return claims, *allot(claims, options, room)
 
-    def take(self, own: Sequence[Request], options: Options, room: Memory) -> tuple[list[Claim], list[Hashable]]:
+    def take(self, own: Sequence[Claim], options: Options, room: Memory) -> tuple[list[Claim], list[Hashable]]:
         """All the models' claims, and this one's actions that run now. Another's job is free once it gives it up."""
-        actions = {it.claim.action for it in own}
+        actions = {it.action for it in own}
         with self.jobs.lock:
-            self.jobs.requests[self.place] = own
+            self.jobs.wanted[self.place] = own
             claims = self._in_order(own)
             granted = [it for it in allot(claims, options, room)[0] if it.action in actions]
             if others := [it for place, held in self.jobs.held.items() if place != self.place for it in held]:
@@ -68,7 +59,8 @@ class Share:
                 new = [it for it in granted if it not in kept]
                 for claim in new:
                     together = [*(it._replace(started=True) for it in (*others, *kept)), claim]
-                    kept += [claim] * (len(allot(together, options, room)[0]) == len(together))
+                    if len(allot(together, options, room)[0]) == len(together):
+                        kept.append(claim)
                 granted = kept
             self.jobs.held[self.place] = granted
         return claims, [it.action for it in granted]
@@ -80,7 +72,7 @@ class Share:
 
     def close(self) -> None:
         with self.jobs.lock:
-            self.jobs.requests.pop(self.place, None)
+            self.jobs.wanted.pop(self.place, None)
             self.jobs.held.pop(self.place, None)
 
 

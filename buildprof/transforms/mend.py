@@ -23,7 +23,7 @@ class Mend(Transform, frozen=True):
     @property
     def gives_up(self) -> str:
         values = " and ".join(f"'{name}' is {value}" for name, value in self.pinned)
-        return values and f"As --allow permits, the engine computes as if {values}, whatever it is given."
+        return f"As --allow permits, the engine computes as if {values}, whatever it is given." if values else ""
 
     def apply(self, variant: Variant, shop: Workshop) -> Variant:
         return mended_variant(variant, self.refused, dict(self.pinned))

@@ -10,7 +10,7 @@ import pytest
 import buildprof
 from buildprof.api.diagnose import one_model
 from buildprof.api.diagnose.export_folder import find_export
-from buildprof.api.diagnose.keywords import Flags, arguments_from
+from buildprof.api.diagnose.keywords import Flags, request_from
 from buildprof.cli.diagnose import diagnose as command
 from buildprof.executor.worker_pool import Workers
 from tests.support import cli, parse
@@ -77,12 +77,10 @@ def test_the_users_own_report_is_not_written_over(tmp_path):
 def test_every_flag_is_a_keyword_that_reaches_the_model():
     flags = set(inspect.signature(command).parameters) - {"models", "example", "dry_run", "as_json"}
     assert set(Flags.__annotations__) == flags | {"settings", "progress"}
-    passed_on = arguments_from(dict.fromkeys(Flags.__annotations__))
-    assert set(passed_on) == set(inspect.signature(one_model.diagnose).parameters) - {"model"}
-    settings = arguments_from(
-        {"settings": buildprof.Settings(int8=True, refit=True), "int8": False, "workspace": "1GiB"}
-    )
-    assert settings["settings"] == buildprof.Settings(refit=True, workspace_bytes=1 << 30)
+    defaults = {name: it.default for name, it in inspect.signature(command).parameters.items() if name in flags}
+    assert request_from(defaults) == request_from({})
+    request = request_from({"settings": buildprof.Settings(int8=True, refit=True), "int8": False, "workspace": "1GiB"})
+    assert request.settings == buildprof.Settings(refit=True, workspace_bytes=1 << 30)
     with pytest.raises(TypeError, match="Did you mean 'level'"):
         buildprof.diagnose("model.onnx", levle=2)
 
@@ -104,6 +102,6 @@ def test_bytes_and_programs_are_saved_and_a_refused_one_leaves_nothing(tmp_path,
         with pytest.raises(buildprof.InputError, match=words):
             buildprof.diagnose(model, out=tmp_path / "run")
         assert not (tmp_path / "run").exists()
-    monkeypatch.setattr(one_model, "diagnose", lambda path, **_: onnx.load(Path(path)))
+    monkeypatch.setattr(one_model, "diagnose", lambda path, _: onnx.load(Path(path)))
     for model in (Program(), Program.model_proto.SerializeToString()):
         assert buildprof.diagnose(model, out=tmp_path / "run") == Program.model_proto

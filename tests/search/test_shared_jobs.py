@@ -4,13 +4,13 @@ from buildprof.schema.options import Options
 from buildprof.schema.traits import traits_of
 from buildprof.schema.trials import BuilderInfo, Memory
 from buildprof.search.actions import Claim
-from buildprof.search.shared_jobs import Request, Share, SharedJobs
+from buildprof.search.shared_jobs import Share, SharedJobs
 
 RTX, CLASSIC = BuilderInfo("rtx", "1.1"), BuilderInfo("tensorrt", "10.3", gpus=(0,))
 
 
 def wants(name, *, started=False, can_wait=False, use="compiling"):
-    return Request(Claim(name, use, Memory(4, 0), started, name.endswith("own")), can_wait)
+    return Claim(name, use, Memory(4, 0), started, name.endswith("own"), can_wait)
 
 
 def two_models(jobs, builder=RTX, room=100):

@@ -7,31 +7,31 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from buildprof.executor.worker_pool import BuilderChoice
 from buildprof.graph.io.expansion_limits import may_never_end
 from buildprof.graph.scratch import Scratch, TransformError
 from buildprof.graph.variant import Variant
 from buildprof.schema.findings import Finding
 from buildprof.schema.settings import describe
-from buildprof.schema.shapes import parse_profiles
 from buildprof.search.job import Job
 from buildprof.search.passes import facts_of
 from buildprof.search.skip_reasons import cannot_apply, needs_a_budget
+from buildprof.search.strategy import Strategy
 from buildprof.util.errors import InputError
 from buildprof.util.subprocess_call import Subprocess
 
 from ..lifecycle.active_run import builder_findings
 from .export_folder import find_export
 from .job import diagnose_job
-from .keywords import SHAPE_FLAGS, arguments_from
+from .keywords import Request, request_from
 from .several_models import inputs_in_order
-from .starting_point import StartingPoint, starting_point
-from .surroundings import Company, Surroundings
+from .starting_point import starting_point
+from .surroundings import Company
 
 _PIECE_COUNTS = (2, 4, 8)
 _SECONDS_TO_FIND_SHAPES, _SECONDS_IF_IT_MAY_NEVER_END = 120.0, 10.0
@@ -39,16 +39,16 @@ _SECONDS_TO_FIND_SHAPES, _SECONDS_IF_IT_MAY_NEVER_END = 120.0, 10.0
 
 def plans(paths: Sequence[Path], flags: dict[str, Any]) -> dict[str, Any]:
     """One model's plan; or for a folder or several files, theirs as `models`. `flags` has all the command's."""
-    arguments = arguments_from(flags)
+    request = request_from(flags)
     if len(paths) < 2 and not any(map(os.path.isdir, paths)):
-        return _plan_of(next(iter(paths), None), arguments, Surroundings(flags["inputs"]))
+        return _plan_of(next(iter(paths), None), request, None)
     export, each = find_export(paths), []
-    inputs = inputs_in_order(export, arguments)
+    inputs = inputs_in_order(export, request)
     company = Company([export.models[name] for name in inputs], time.monotonic())
     try:
         for name, model in zip(inputs, company.models, strict=True):
             try:
-                each.append({"name": name, **_plan_of(model, arguments, Surroundings(inputs[name], company))})
+                each.append({"name": name, **_plan_of(model, replace(request, inputs=inputs[name]), company)})
             except InputError as error:
                 each.append({"name": name, "model": str(model), "error": str(error)})
     finally:
@@ -57,19 +57,14 @@ def plans(paths: Sequence[Path], flags: dict[str, Any]) -> dict[str, Any]:
     return {"schema": 1, "models": each, "left_out": left}
 
 
-def _plan_of(model: Path | None, given: dict[str, Any], around: Surroundings) -> dict[str, Any]:
-    choice = BuilderChoice.of(given["builder"], given["builder_python"], given["target"], given["device"])
-    profiles = parse_profiles(*(given[it] for it in SHAPE_FLAGS))
-    start = starting_point(
-        model, given["command"], given["log"], given["settings"], profiles, choice, given["strategy"]
-    )
-    limits = {it: given[it] for it in ("budget", "deadline", "allow", "max_pieces", "jobs", "memory", "cluster")}
-    with around.in_force(), diagnose_job(start, **limits) as (job, _, findings):
-        return plan(start, job, findings)
+def _plan_of(model: Path | None, request: Request, company: Company | None) -> dict[str, Any]:
+    start = starting_point(model, request)
+    with diagnose_job(start, request, company) as (job, _, findings):
+        return _plan(start.model, start.strategy, job, findings)
 
 
-def plan(start: StartingPoint, job: Job, findings: Sequence[Finding]) -> dict[str, Any]:
-    options, strategy = job.options, start.strategy
+def _plan(model: Path, strategy: Strategy, job: Job, findings: Sequence[Finding]) -> dict[str, Any]:
+    options = job.options
     steps = [
         {
             "name": step.name,
@@ -94,7 +89,7 @@ def plan(start: StartingPoint, job: Job, findings: Sequence[Finding]) -> dict[st
     data: dict[str, Any] = msgspec.to_builtins(
         {
             "schema": 1,
-            "model": str(start.model),
+            "model": str(model),
             "nodes": job.model.size,
             "builder": str(options.builder),
             "budget_seconds": options.stated_budget,

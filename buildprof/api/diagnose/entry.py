@@ -15,9 +15,8 @@ from ..result import Result
 from . import one_model
 from .export_folder import find_export
 from .in_memory import InMemory, saved_under
-from .keywords import Flags, arguments_from
+from .keywords import Flags, request_from
 from .several_models import diagnose_several
-from .surroundings import Surroundings
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,16 +29,15 @@ def diagnose(model: StrPath | Sequence[StrPath] | InMemory | None = None, **flag
     flags of `buildprof diagnose`. Numbers are seconds or bytes; shapes are a text or a dict, or a list of those for
     several profiles. Bad input raises InputError. Not finding an engine raises nothing: see `Result.outcome`.
     """
-    arguments = arguments_from(flags)
+    request = request_from(flags)
     if isinstance(model, list | tuple):
         if not model or not all(isinstance(it, str | os.PathLike) for it in model):
             raise InputError("A list of models holds the paths of one or more files or folders.")
-        return diagnose_several(find_export([Path(it) for it in model]), arguments)
+        return diagnose_several(find_export([Path(it) for it in model]), request)
     if isinstance(model, str | os.PathLike) and os.path.isdir(model):
-        return diagnose_several(find_export([Path(model)]), arguments)
-    with Surroundings(flags.get("inputs")).in_force():
-        if model is None or isinstance(model, str | os.PathLike):
-            return one_model.diagnose(model, **arguments)
-        held: Any = model
-        with saved_under(Path(flags.get("out") or DEFAULT_PARENT), held) as path:
-            return one_model.diagnose(path, **arguments)
+        return diagnose_several(find_export([Path(model)]), request)
+    if model is None or isinstance(model, str | os.PathLike):
+        return one_model.diagnose(model, request)
+    held: Any = model
+    with saved_under(Path(request.out or DEFAULT_PARENT), held) as path:
+        return one_model.diagnose(path, request)

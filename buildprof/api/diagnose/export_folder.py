@@ -124,6 +124,6 @@ def _named(files: Sequence[Path]) -> dict[str, Path]:
             elif sum(it.stem == path.stem for it in files) > 1:
                 name = f"{folder.name}-{name}"
         taken = {it.lower() for it in (*named, *_TAKEN_NAMES)}
-        names = (name + f"-{count}" * (count > 1) for count in itertools.count(1))
+        names = (f"{name}-{count}" if count > 1 else name for count in itertools.count(1))
         named[next(it for it in names if it.lower() not in taken)] = path
     return named

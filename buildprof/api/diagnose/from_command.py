@@ -137,7 +137,8 @@ def _swaps(first: Command, second: Command) -> list[Step]:
         partners = next((group for group in (_PRECISIONS, _DLA) if name in group), ())
         if name in ("int8", "tensor_ranges", *_DLA) or not _agree(replace(first.settings, **changes)):
             changes = {other: it for other, it in wanted.items() if other in partners}  # it cannot change alone
-        sets += [changes] * (changes not in sets)
+        if changes not in sets:
+            sets.append(changes)
     steps = [_Swap(describe(changes)[:80], model="original", set=changes) for changes in sets]
     return [*steps, _Swap("second command", model="original", set=wanted)] if len(steps) > 1 else [*steps]
 

@@ -29,8 +29,9 @@ from buildprof.util.units import parse_duration
 from ..lifecycle.capacity import check_positive, default_jobs, jobs_on_a_gpu, memory_limit
 from ..lifecycle.validator import check_tolerance
 from .head_start import head_start
+from .keywords import Request
 from .starting_point import StartingPoint
-from .surroundings import current_surroundings
+from .surroundings import Company, Surroundings
 
 _BUDGETS_IN_A_DEADLINE, _SHORTEST_DEADLINE = 4, 120.0
 _MOST_A_DEFAULT_MOVES = 3  # for the time that the user's own build was paused
@@ -40,49 +41,34 @@ _SHORTEST_START = 30.0
 @contextmanager
 def diagnose_job(
     start: StartingPoint,
-    *,
-    budget: str | float | None,
-    deadline: str | float | None,
-    allow: str | Sequence[str],
-    max_pieces: int,
-    jobs: int | None,
-    memory: str | int | None,
-    cluster: str | None,
-    max_data_size: int | None = None,
-    simplify: bool = True,
-    locate: bool = False,
-    first: bool = False,
-    baseline: bool = False,
-    tolerance: float | None = None,
-    cold: bool = False,
+    request: Request,
+    company: Company | None,
     loaded: Model | None = None,
     known_builder: Callable[[Model], BuilderInfo | None] = lambda model: None,
 ) -> Iterator[tuple[Job, Pool[Any], list[Finding]]]:
     """With its workers, which are closed afterwards, and what there is to say about its inputs."""
-    around = current_surroundings()
-    company = around.company
     began = company.began if company else time.monotonic()
-    check_positive(jobs, "--jobs")
-    check_positive(max_pieces, "--max-pieces")
-    check_positive(max_data_size, "--max-data-size")
-    check_tolerance(tolerance)
-    budget = math.inf if budget is None else parse_duration(budget, "--budget")
-    memory = None if memory is None else memory_limit(memory)
+    check_positive(request.jobs, "--jobs")
+    check_positive(request.max_pieces, "--max-pieces")
+    check_positive(request.max_data_size, "--max-data-size")
+    check_tolerance(request.tolerance)
+    budget = math.inf if request.budget is None else parse_duration(request.budget, "--budget")
+    memory = None if request.memory is None else memory_limit(request.memory)
     comparisons = sum(step.from_command for step in start.strategy.steps)
-    hard = None if deadline is None else parse_duration(deadline, "--deadline")
-    has_a_default = hard is None and not baseline and math.isfinite(budget)  # a baseline is to run to its end
+    hard = None if request.deadline is None else parse_duration(request.deadline, "--deadline")
+    has_a_default = hard is None and not request.baseline and math.isfinite(budget)  # a baseline runs to its end
     budgets = (_BUDGETS_IN_A_DEADLINE + comparisons) * (len(company.models) if company else 1)
     deadline = max(budgets * budget, _SHORTEST_DEADLINE) if has_a_default else hard
-    allowed = _concessions(allow) | {"workspace" for it in start.findings if it.code == "workspace_not_meant"}
-    pool = functools.partial(_workers, start, cluster, memory, cold=cold)
+    allowed = _concessions(request.allow) | {"workspace" for it in start.findings if it.code == "workspace_not_meant"}
+    pool = functools.partial(_workers, start, request.cluster, memory, cold=request.cold)
     with closing(company.workers.started_by(pool) if company else pool()) as workers, ExitStack() as stack:
         # The model is loaded while the builder starts, so that a bad one is reported without that wait.
         model, files = (loaded, []) if loaded else read_model(start.model)
-        profiles, findings = around.profiles(model, start.profiles)
+        profiles, findings = Surroundings(request.inputs, company).profiles(model, start.profiles)
         started_by = began + max(deadline or math.inf, _SHORTEST_START)
         if company and start.model != company.models[0]:  # a head start for each would take the machine's memory
             workers.builder(started_by)
-        most_memory = memory_limit(memory)
+        jobs, most_memory = request.jobs, memory_limit(memory)
         early = head_start(model, profiles, workers, jobs or jobs_on_a_gpu(), most_memory, known_builder(model))
         references = stack.enter_context(early)
         model = loaded or replace(model, source_digest=files_digest(files))
@@ -96,18 +82,17 @@ def diagnose_job(
             jobs or workers.slots or default_jobs(builder),
             began,
             end_of_building(began, deadline, model),
-            max_pieces=max_pieces,
-            max_data_size=max_data_size,
-            simplifiers=tuple(SIMPLIFIERS) if simplify else (),
+            max_pieces=request.max_pieces,
+            max_data_size=request.max_data_size,
+            simplifiers=tuple(SIMPLIFIERS) if request.simplify else (),
             allowed=allowed,
-            always_locate=locate,
-            first=first,
-            finish_baseline=baseline,
-            any_error_will_do=tolerance == math.inf,
+            always_locate=request.locate,
+            first=request.first,
+            finish_baseline=request.baseline,
+            any_error_will_do=request.tolerance == math.inf,
         )
-        job = Job(
-            "diagnose", model, profiles, options, deadline, began, most_memory, start.strategy_name, cold, references
-        )
+        strategy, cold = start.strategy_name, request.cold
+        job = Job("diagnose", model, profiles, options, deadline, began, most_memory, strategy, cold, references)
         yield job, workers, [*start.findings, *findings]
 
 

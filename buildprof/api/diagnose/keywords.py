@@ -1,14 +1,16 @@
-"""The flags of `buildprof diagnose` as Python keywords."""
+"""The flags of `buildprof diagnose`: as Python keywords, and as the request that they make."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from msgspec import structs
 
+from buildprof.executor.worker_pool import BuilderChoice
 from buildprof.schema.settings import Settings, settings_from
-from buildprof.schema.shapes import Shapes, as_flag
+from buildprof.schema.shapes import Profile, Shapes, as_flag, parse_profiles
 from buildprof.util.errors import InputError, suggest
 from buildprof.util.files import StrPath
 from buildprof.util.units import parse_size
@@ -75,22 +77,55 @@ class Flags(_SettingFlags, _ShapeFlags, total=False):
     cluster: str | None
 
 
-SHAPE_FLAGS = tuple(_ShapeFlags.__annotations__)
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    profiles: list[Profile]
+    choice: BuilderChoice
+    out: StrPath | None = None
+    budget: str | float | None = None
+    deadline: str | float | None = None
+    strategy: StrPath = "default"
+    simplify: bool = True
+    locate: bool = False
+    allow: str | Sequence[str] = ""
+    real_weights: bool = False
+    random_weights: bool = False
+    max_pieces: int = 64
+    max_data_size: int | None = None
+    jobs: int | None = None
+    memory: str | int | None = None
+    resume: bool = False
+    overwrite: bool = False
+    replace_engine: bool = False
+    progress: bool = False
+    verbose: bool = False
+    first: bool = False
+    baseline: bool = False
+    inputs: StrPath | None = None
+    tolerance: float | None = None
+    cold: bool = False
+    command: str | Sequence[str] | None = None
+    log: StrPath | None = None
+    cluster: str | None = None
 
 
-def arguments_from(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """As one model's `diagnose` takes them. A setting's own keyword wins over `settings`."""
+def request_from(flags: Mapping[str, Any]) -> Request:
+    """A setting's own keyword wins over `settings`."""
     for name in flags.keys() - Flags.__annotations__.keys():
         in_settings = name in Settings.__struct_fields__
         remedy = f"Give settings=Settings({name}=...)." if in_settings else suggest(name, Flags.__annotations__)
         raise TypeError(f"diagnose() has no keyword '{name}'. {remedy}")
-    of_settings = _SettingFlags.__annotations__
-    changes = dict(_setting(name, value) for name, value in flags.items() if name in of_settings and value is not None)
-    return {
-        **{name: value for name, value in flags.items() if name not in of_settings},
-        **{name: as_flag(flags.get(name), name) for name in SHAPE_FLAGS},
-        "settings": settings_from(structs.asdict(flags.get("settings") or Settings()) | changes),
-    }
+    rest = {name: value for name, value in flags.items() if value is not None}
+    if rest.get("real_weights") and rest.get("random_weights"):
+        raise InputError("culprit.onnx has either real weights or random ones. Drop one of the two flags.")
+    changes = dict(_setting(name, rest.pop(name)) for name in _SettingFlags.__annotations__ if name in rest)
+    settings = settings_from(structs.asdict(rest.pop("settings", Settings())) | changes)
+    profiles = parse_profiles(*(as_flag(rest.pop(name, None), name) for name in _ShapeFlags.__annotations__))
+    choice = BuilderChoice.of(
+        rest.pop("builder", "auto"), *(rest.pop(name, None) for name in ("builder_python", "target", "device"))
+    )
+    return Request(settings, profiles, choice, **rest)
 
 
 def _setting(flag: str, value: Any) -> tuple[str, Any]:

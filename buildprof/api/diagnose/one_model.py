@@ -1,9 +1,8 @@
-"""The main job."""
+"""The main job, for one model."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from rich.console import Console
 
 from buildprof.artifacts.delivery import save_as_the_command_asked
 from buildprof.artifacts.reproducer import Problem, write_reproducer
-from buildprof.executor.worker_pool import BuilderChoice
 from buildprof.graph.io.load import load_model
 from buildprof.graph.shapes.export_configs import config_files
 from buildprof.graph.variant import Variant
@@ -20,15 +18,12 @@ from buildprof.report.terminal import plain, print_verdict
 from buildprof.schema.events import Found, Outcome, RunFinished
 from buildprof.schema.findings import Finding
 from buildprof.schema.reporter import Reporter
-from buildprof.schema.settings import Settings
-from buildprof.schema.shapes import ShapeFlag, parse_profiles
 from buildprof.schema.trials import Trial, TrialResult
 from buildprof.search.build_pace import clearly_past
 from buildprof.search.outcomes import conclude
 from buildprof.search.passes import facts_of, propose
 from buildprof.search.strategy import Step
 from buildprof.store.run_folder import RunFolder, default_folder
-from buildprof.util.errors import InputError
 from buildprof.util.files import StrPath
 from buildprof.util.units import format_seconds
 from buildprof.validate.engine_check import LatencyOptions
@@ -40,111 +35,46 @@ from ..lifecycle.validator import Validator
 from ..report import open_run
 from ..result import Result
 from .job import diagnose_job
+from .keywords import Request
 from .known_plan import KnownPlan, known_builder
 from .same_folder import request_digest, standing_result
 from .starting_point import StartingPoint, starting_point
+from .surroundings import Company
 
-DEFAULT_MAX_PIECES = 64
 _PREPARATION_SHARE, _SHORTEST_PREPARATION = 0.25, 30.0
 _LONGEST_PREPARATION = 1200.0  # with no deadline; a simplifier may hang
 
 
-def diagnose(
-    model: StrPath | None = None,
-    *,
-    out: StrPath | None = None,
-    budget: str | float | None = None,
-    deadline: str | float | None = None,
-    shapes: ShapeFlag = None,
-    min_shapes: ShapeFlag = None,
-    opt_shapes: ShapeFlag = None,
-    max_shapes: ShapeFlag = None,
-    settings: Settings | None = None,
-    strategy: StrPath = "default",
-    simplify: bool = True,
-    locate: bool = False,
-    allow: str | Sequence[str] = (),
-    real_weights: bool = False,
-    random_weights: bool = False,
-    max_pieces: int = DEFAULT_MAX_PIECES,
-    max_data_size: int | None = None,
-    jobs: int | None = None,
-    memory: str | int | None = None,
-    builder: str = "auto",
-    builder_python: StrPath | None = None,
-    target: str | Sequence[str] | None = None,
-    device: int | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
-    replace_engine: bool = False,
-    progress: bool = False,
-    verbose: bool = False,
-    first: bool = False,
-    baseline: bool = False,
-    inputs: StrPath | None = None,
-    tolerance: float | None = None,
-    cold: bool = False,
-    command: str | Sequence[str] | None = None,
-    log: StrPath | None = None,
-    cluster: str | None = None,
-) -> Result:
-    """Get a checked engine of `model` soon, or the fastest that fits `budget`, with a recipe and reports, in `out`.
-
-    The arguments are the flags of `buildprof diagnose`. Numbers are seconds or bytes; for several profiles, give
-    a list of shape texts. Bad input raises InputError. Not finding an engine raises nothing: see `Result.outcome`.
-    """
-    if real_weights and random_weights:
-        raise InputError("culprit.onnx has either real weights or random ones. Drop one of the two flags.")
-    choice = BuilderChoice.of(builder, builder_python, target, device)
-    profiles = parse_profiles(shapes, min_shapes, opt_shapes, max_shapes)
-    start = starting_point(model, command, log, settings, profiles, choice, strategy)
-    keep = tuple(Path(path) for path in (log, inputs, start.test_run.test_file) if path)
-    # Jobs, memory and the deadline only bound the work, so a finished result stands whatever they are.
-    flags = (budget, allow, max_pieces, cluster, simplify, locate, first, baseline, tolerance, cold, real_weights)
-    request = (looking := ThreadPoolExecutor(1)).submit(
-        request_digest, start, (*keep, *config_files(start.model)), (*flags, max_data_size)
-    )
+def diagnose(model: StrPath | None, request: Request, company: Company | None = None) -> Result:
+    start, out, resume, overwrite = starting_point(model, request), request.out, request.resume, request.overwrite
+    keep = tuple(Path(path) for path in (request.log, request.inputs, start.test_run.test_file) if path)
+    looking = ThreadPoolExecutor(1)
+    digest = looking.submit(request_digest, start, request, (*keep, *config_files(start.model)))
     looking.shutdown(wait=False)
-    update, loaded = False, None
+    update, loaded, may_replace = False, None, request.replace_engine or overwrite
     if out is not None:
         folder = RunFolder(Path(out))
         update = folder.has_begun and not (resume or overwrite)
         folder.check_free(resume=resume or update, overwrite=overwrite, inputs=[start.model, *keep])
         loaded = load_model(start.model) if update else None
-        if loaded and (standing := standing_result(folder, start, loaded, request.result())):
-            if progress:
+        if loaded and (standing := standing_result(folder, start, loaded, digest.result())):
+            if request.progress:
                 print_verdict(Console(highlight=False), open_run(folder), folder.root)
                 Console(stderr=True).print(plain("Reused the whole result: nothing has changed."), soft_wrap=True)
             return standing
-        replace_engine |= bool(update and start.engine and folder.is_a_copy_of_the_result(start.engine))
+        may_replace |= bool(update and start.engine and folder.is_a_copy_of_the_result(start.engine))
     with diagnose_job(
-        start,
-        budget=budget,
-        deadline=deadline,
-        allow=allow,
-        max_pieces=max_pieces,
-        max_data_size=max_data_size,
-        jobs=jobs,
-        memory=memory,
-        cluster=cluster,
-        simplify=simplify,
-        locate=locate,
-        first=first,
-        baseline=baseline,
-        tolerance=tolerance,
-        cold=cold,
-        loaded=loaded,
-        known_builder=lambda model: None if cold else known_builder(request.result(), model),
+        start, request, company, loaded, lambda model: None if request.cold else known_builder(digest.result(), model)
     ) as (job, workers, findings):
-        samples = read_samples(job.model, job.profiles, inputs, start.test_run.test_file)
+        samples = read_samples(job.model, job.profiles, request.inputs, start.test_run.test_file)
         if out is None:
             out = default_folder(start.model.stem, job.model.source_digest, resume=resume, overwrite=overwrite)
         with start_run(
             job,
             workers,
             Path(out),
-            progress=progress,
-            verbose=verbose,
+            progress=request.progress,
+            verbose=request.verbose,
             overwrite=overwrite,
             resume=resume,
             update=update,
@@ -152,26 +82,18 @@ def diagnose(
         ) as run:
             for finding in findings:
                 run.journal.emit(Found(finding))
-            validator = Validator(
-                run, samples, tolerance, LatencyOptions(start.test_run.iterations, start.test_run.cuda_graph)
-            )
-            outcome = _search(run, start, validator, request.result(), real_weights=real_weights)
+            timing = LatencyOptions(start.test_run.iterations, start.test_run.cuda_graph)
+            validator = Validator(run, samples, request.tolerance, timing)
+            outcome = _search(run, start, validator, digest.result(), real_weights=request.real_weights)
             if start.engine:
-                save_as_the_command_asked(run, start.engine, may_replace=replace_engine or overwrite)
+                save_as_the_command_asked(run, start.engine, may_replace=may_replace)
             run.journal.emit(RunFinished(outcome))
-            run.folder.note_request(request.result())
+            run.folder.note_request(digest.result())
     assert run.result
     return run.result
 
 
-def _search(
-    run: ActiveRun,
-    start: StartingPoint,
-    validator: Validator,
-    request: str,
-    *,
-    real_weights: bool,
-) -> Outcome:
+def _search(run: ActiveRun, start: StartingPoint, validator: Validator, digest: str, *, real_weights: bool) -> Outcome:
     steps, reporter, deadline = start.strategy.steps, Reporter(run.journal.emit), run.job.deadline or math.inf
     if run.job.options.always_locate and not any(facts_of(step).only_explains for step in steps):
         steps = (*steps, Step("locate", "locate"))
@@ -194,7 +116,7 @@ def _search(
         return outcome
     if known and seen.best and outcome == "built":
         with reporter.surviving_errors("Remembering the plan"):
-            known.remember(seen.best, request)
+            known.remember(seen.best, digest)
     if found := seen.diagnosis:
         with reporter.surviving_errors("Writing culprit.onnx"):
             problem = Problem(found.variant, found.result, found.bottleneck, found.blamed)

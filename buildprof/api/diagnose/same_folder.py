@@ -24,13 +24,19 @@ from buildprof.version import __version__
 
 from ..report import open_run, write_reports
 from ..result import Result
+from .keywords import Request
 from .starting_point import StartingPoint
 
 _INSTALLATION = Path(__file__).parents[2] / "executor" / "installation.py"
 _SECONDS_TO_LOOK = 20
+# Jobs, memory and the deadline only bound the work, so a finished result stands whatever they are.
+_FLAGS_THAT_CHANGE_THE_RESULT = (
+    *("budget", "allow", "max_pieces", "max_data_size", "cluster", "simplify", "locate", "first", "baseline"),
+    *("tolerance", "cold", "real_weights"),
+)
 
 
-def request_digest(start: StartingPoint, files: Iterable[Path], flags: object) -> str:
+def request_digest(start: StartingPoint, request: Request, files: Iterable[Path]) -> str:
     """Of all that was asked for but the model, and of the builder as it is installed. Empty if that is unknown."""
     try:
         command = [start.choice.python or sys.executable, os.fspath(_INSTALLATION)]
@@ -38,7 +44,8 @@ def request_digest(start: StartingPoint, files: Iterable[Path], flags: object) -
     except (OSError, subprocess.SubprocessError):
         return ""
     given = (content_of(start.settings), start.profiles, start.choice, start.strategy, start.test_run, start.engine)
-    asked = (given, list(map(digest_if_readable, files)), repr(flags), installed, __version__)
+    flags = [repr(getattr(request, name)) for name in _FLAGS_THAT_CHANGE_THE_RESULT]
+    asked = (given, list(map(digest_if_readable, files)), flags, installed, __version__)
     return hashlib.sha256(msgspec.json.encode(asked, enc_hook=str, order="sorted")).hexdigest()
 
 

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from buildprof.graph.model import Model
 from buildprof.graph.shapes.profiles import for_inputs_of
 from buildprof.report.model_index import ModelEnding, index_data, index_html
 from buildprof.report.models_progress import ModelsProgress
-from buildprof.schema.shapes import parse_profiles
 from buildprof.search.shared_jobs import SHARE, Share, SharedJobs
 from buildprof.store.run_folder import DEFAULT_PARENT, RunFolder, default_folder, default_folders_of
 from buildprof.util.errors import InputError, suggest
@@ -28,30 +28,29 @@ from buildprof.util.waiting import wait_for_any
 from ..result import Result
 from . import one_model
 from .export_folder import Export
-from .keywords import SHAPE_FLAGS
-from .surroundings import Company, Surroundings, shapes_in
+from .keywords import Request
+from .surroundings import Company, shapes_in
 
 _MOST_MODELS_OPEN = 8
 _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_STOP = 0.2, 3.0
 
 
-def diagnose_several(export: Export, arguments: dict[str, Any]) -> Result:
+def diagnose_several(export: Export, request: Request) -> Result:
     """One model's failure stops no other. An error is raised only if it kept every one from starting."""
     began = time.monotonic()
-    inputs = inputs_in_order(export, arguments)
-    out, is_resumed = _folder_for(export, arguments), arguments.get("resume")
+    inputs = inputs_in_order(export, request)
+    out = _folder_for(export, request)
     company, jobs = Company([export.models[name] for name in inputs], began), SharedJobs()
-    screen = ModelsProgress(out, export.models, quiet=not arguments.get("progress"), verbose=arguments.get("verbose"))
+    screen = ModelsProgress(out, export.models, quiet=not request.progress, verbose=request.verbose)
     screen.open(export.left)
 
     def one(place: int, name: str) -> Result:
         if jobs.interrupted.is_set():
             raise KeyboardInterrupt
         SHARE.set(Share(jobs, place))
-        resume = is_resumed and RunFolder(out / name).has_begun
-        own: dict[str, Any] = {"out": out / name, "inputs": inputs[name], "progress": False, "resume": bool(resume)}
-        with Surroundings(inputs[name], company).in_force():
-            return one_model.diagnose(export.models[name], **arguments | own)
+        resume = request.resume and RunFolder(out / name).has_begun
+        own = replace(request, out=out / name, inputs=inputs[name], progress=False, resume=resume)
+        return one_model.diagnose(export.models[name], own, company)
 
     def index() -> dict[str, Any]:
         endings = [_ending(name, export.models[name], out, run) for name, run in runs.items()]
@@ -81,26 +80,27 @@ def diagnose_several(export: Export, arguments: dict[str, Any]) -> Result:
     if bug := next((it for it in errors if it and not isinstance(it, InputError | OSError)), None):
         raise bug
     if not has_begun and errors[0]:
-        if arguments.get("out") is None:
+        if request.out is None:
             with contextlib.suppress(OSError):
                 out.rmdir()
         raise errors[0]
     return Result(out, data)
 
 
-def inputs_in_order(export: Export, arguments: dict[str, Any]) -> dict[str, StrPath | None]:
+def inputs_in_order(export: Export, request: Request) -> dict[str, StrPath | None]:
     """Each model's name, the smallest first, with --inputs if they are its own. Refuses flags that suit no model."""
-    for flag in ("command", "log", "calibration_cache"):
-        if (arguments.get(flag) or getattr(arguments["settings"], flag, None)) and len(export.models) > 1:
-            raise InputError(f"--{flag.replace('_', '-')} belongs to one model. Name that .onnx file alone.")
-    given, models = parse_profiles(*(arguments[it] for it in SHAPE_FLAGS)), dict[str, Model]()
+    for_one = {"command": request.command, "log": request.log, "calibration-cache": request.settings.calibration_cache}
+    for flag, value in for_one.items():
+        if value and len(export.models) > 1:
+            raise InputError(f"--{flag} belongs to one model. Name that .onnx file alone.")
+    models: dict[str, Model] = {}
     for name, path in export.models.items():
         with contextlib.suppress(InputError):  # which its own run reports
             models[name] = load_model(path, hashed=False)
-    inputs = arguments.get("inputs")
+    inputs = request.inputs
     takers = [name for name, model in models.items() if inputs and shapes_in(Path(inputs), model)]
     if len(models) == len(export.models):
-        for pattern, shape in itertools.chain.from_iterable(it.items() for it in given):
+        for pattern, shape in itertools.chain.from_iterable(it.items() for it in request.profiles):
             if not any(for_inputs_of(model, {pattern: shape}) for model in models.values()):
                 known = dict.fromkeys(it.name for model in models.values() for it in model.inputs)
                 raise InputError(f"None of the models has an input named '{pattern}'. {suggest(pattern, known)}")
@@ -112,13 +112,13 @@ def inputs_in_order(export: Export, arguments: dict[str, Any]) -> dict[str, StrP
     return {name: inputs if name in takers else None for name in order}
 
 
-def _folder_for(export: Export, arguments: dict[str, Any]) -> Path:
-    resume, overwrite = arguments.get("resume"), arguments.get("overwrite")
+def _folder_for(export: Export, request: Request) -> Path:
+    resume, overwrite = request.resume, request.overwrite
     if resume and overwrite:
         raise InputError("--resume keeps the earlier run and --overwrite removes it. Give one of them.")
-    if arguments.get("out") is None:
-        return _default_folder(export, resume=bool(resume), overwrite=bool(overwrite))
-    out = Path(arguments["out"])
+    if request.out is None:
+        return _default_folder(export, resume=resume, overwrite=overwrite)
+    out = Path(request.out)
     if os.path.isfile(out):
         raise InputError(f"{out} is a file. Give --out a folder.")
     if os.path.lexists(RunFolder(out).events):

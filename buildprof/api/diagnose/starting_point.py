@@ -19,6 +19,8 @@ from buildprof.search.strategy import Strategy, load_strategy
 from buildprof.util.errors import InputError
 from buildprof.util.files import StrPath
 
+from .keywords import Request
+
 
 @dataclass(frozen=True)
 class StartingPoint:
@@ -34,21 +36,16 @@ class StartingPoint:
     logged: TrialResult | None = None  # a build with these very settings and shapes
 
 
-def starting_point(
-    model: StrPath | None,
-    command: str | Sequence[str] | None,
-    log: StrPath | None,
-    settings: Settings | None,
-    profiles: list[Profile],
-    choice: BuilderChoice,
-    strategy: StrPath,
-) -> StartingPoint:
+def starting_point(model: StrPath | None, request: Request) -> StartingPoint:
+    command, log = request.command, request.log
     if model is None and not (command or log):
         raise InputError(
             "Name a model: an .onnx file or a folder of them, a --command or --log that names one, or `--example mesh`."
         )
-    name = os.fspath(strategy)
-    flags = StartingPoint(Path(model or ""), settings or Settings(), profiles, choice, name, load_strategy(name))
+    name = os.fspath(request.strategy)
+    flags = StartingPoint(
+        Path(model or ""), request.settings, request.profiles, request.choice, name, load_strategy(name)
+    )
     start = _from_command(flags, command, model) if command else flags
     start = _from_log(start, log, named=bool(model or command)) if log else start
     return replace(start, settings=ready_to_build(start.settings))

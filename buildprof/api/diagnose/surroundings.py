@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -92,21 +91,6 @@ class Surroundings:
             findings.insert(0, Finding("config_unreadable", message))
         return profiles, findings
 
-    @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
-        token = _CURRENT.set(self)
-        try:
-            yield
-        finally:
-            _CURRENT.reset(token)
-
-
-_CURRENT: ContextVar[Surroundings] = ContextVar("surroundings")
-
-
-def current_surroundings() -> Surroundings:
-    return _CURRENT.get(None) or Surroundings()
-
 
 def shapes_in(inputs: Path, model: Model) -> list[dict[str, Dims]]:
     """Of each sample in the file. Empty if they are not this model's, which reading them for the check reports."""
@@ -128,6 +112,7 @@ def _to_hold(samples: Sequence[dict[str, Dims]], usual: Profile, hints: Hints) -
             sizes, hint = [it[name][axis] for it in samples], hints.get((name, axis))
             held = [*sizes, low, high] if hint or low < high else sizes
             if (bounds := (min(held), sizes[0], max(held))) != (low, opt, high) or (low == high and not hint):
-                rest = f" and {hint.source}" if hint else " and a guess" * ((min(sizes), max(sizes)) != bounds[::2])
-                wider[name, axis] = Hint(bounds, f"--inputs{rest}")
+                is_wider = (min(sizes), max(sizes)) != bounds[::2]
+                other = hint.source if hint else "a guess" if is_wider else None
+                wider[name, axis] = Hint(bounds, f"--inputs and {other}" if other else "--inputs")
     return wider

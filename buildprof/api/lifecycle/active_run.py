@@ -181,8 +181,11 @@ def _note_reuse(run: ActiveRun, earlier_trials: set[int]) -> str:
     trials = [it for number, it in run.journal.run.trials.items() if number not in earlier_trials]
     pieces = sum(it.result.cached and it.start.role == "piece" for it in trials)
     builds = len(run.executor.store.recalled & earlier_trials)
-    parts = run.reused + [counted(pieces, "compiled piece")] * bool(pieces)
-    parts += [f"{counted(builds, 'earlier build')} in this folder"] * bool(builds)
+    parts = list(run.reused)
+    if pieces:
+        parts.append(counted(pieces, "compiled piece"))
+    if builds:
+        parts.append(f"{counted(builds, 'earlier build')} in this folder")
     message = f"Reused {', and '.join(parts) or 'nothing from earlier runs'}."
     if parts:
         with suppress(OSError):  # a full disk is reported already
