@@ -100,10 +100,10 @@ class BuildProgress:
             search.precisions.add(precision)
 
     def timing(self, layer: str, work: Work) -> None:
-        search = self._search
-        if search:
-            search.last_tactic = None
-        if search and search.work is None:
+        if not (search := self._search):
+            return
+        search.last_tactic = None
+        if search.work is None:
             search.work = work
             kinds = (self._network.convolutions.get(part) for part in layer.replace(" || ", " + ").split(" + "))
             search.convolution = next((kind for kind in kinds if kind is not None), None)

@@ -65,7 +65,13 @@ def split_runner(text: str) -> tuple[str, str]:
 @functools.lru_cache(maxsize=64)
 def timed_layer(line: str) -> tuple[str, Work]:
     name, runner_kind = split_runner(line.removeprefix(RUNNER))
-    return name, work_of(name, runner_kind)
+    if is_foreign(name):
+        return name, "compiler"
+    if name.startswith("Optimizer Reformat") or runner_kind.endswith("Reformat"):
+        return name, "reformat"
+    if "onvolution" in runner_kind:
+        return name, "convolution"
+    return name, "pointwise" if runner_kind.startswith("PointWise") else "other_tactics"
 
 
 def layer_name(text: str) -> str:
@@ -76,16 +82,6 @@ def layer_name(text: str) -> str:
 
 def is_foreign(layer: str) -> bool:
     return layer.startswith("{ForeignNode[")
-
-
-def work_of(layer: str, runner_kind: str) -> Work:
-    if is_foreign(layer):
-        return "compiler"
-    if layer.startswith("Optimizer Reformat") or runner_kind.endswith("Reformat"):
-        return "reformat"
-    if "onvolution" in runner_kind:
-        return "convolution"
-    return "pointwise" if runner_kind.startswith("PointWise") else "other_tactics"
 
 
 def precision_of(formats: str) -> str:

@@ -3,62 +3,41 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
 
 from buildprof.schema.timeline import MemorySample, Stretch, Work
 
-SHORTEST_SILENCE = 3.0  # above the noise of a clock that counts whole seconds
-_SHORTEST_STRETCH = 0.5
-_STRETCHES_KEPT = 150
-_SILENCES_KEPT = 20
 _SAMPLES_KEPT = 100
 _SAMPLE_EVERY = 1.0
 _NAME_LENGTH = 300
 
 
-class Highlights:
-    def __init__(self) -> None:
-        self._stretches: list[Stretch] = []
-        self._silences: list[Stretch] = []
-        self._memory: list[MemorySample] = []
+class LongestStretches:
+    def __init__(self, most: int, shortest: float) -> None:
+        self._most, self._shortest = most, shortest
+        self._kept: list[Stretch] = []
 
-    def stretch(self, name: str, work: Work, start: float, end: float) -> None:
-        if end - start >= _SHORTEST_STRETCH:
-            self._stretches = _longest([*self._stretches, stretch(name, work, start, end)], _STRETCHES_KEPT)
+    def add(self, name: str, work: Work, start: float, end: float) -> None:
+        if end - start >= self._shortest:
+            self._kept.append(stretch(name, work, start, end))
+        if len(self._kept) > self._most:
+            self._kept = heapq.nlargest(self._most, self._kept, key=lambda it: it.seconds)
 
-    def silence(self, name: str, work: Work, start: float, end: float) -> None:
-        self._silences = _longest([*self._silences, stretch(name, work, start, end)], _SILENCES_KEPT)
-
-    def memory(self, at: float, host_bytes: int, gpu_bytes: int) -> None:
-        samples = self._memory
-        if samples and at - samples[-1].at < _SAMPLE_EVERY:
-            samples[-1] = _peak([samples[-1], MemorySample(at, host_bytes, gpu_bytes)])
-        else:
-            samples.append(MemorySample(at, host_bytes, gpu_bytes))
-        if len(samples) > _SAMPLES_KEPT:
-            self._memory = [_peak(samples[index : index + 2]) for index in range(0, len(samples), 2)]
-
-    def stretches(self, ongoing: Iterable[Stretch]) -> tuple[Stretch, ...]:
-        return _in_order(self._stretches, ongoing, _SHORTEST_STRETCH)
-
-    def silences(self, ongoing: Stretch) -> tuple[Stretch, ...]:
-        return _in_order(self._silences, [ongoing], SHORTEST_SILENCE)
-
-    def samples(self) -> tuple[MemorySample, ...]:
-        return tuple(self._memory)
+    def in_order(self, *ongoing: Stretch) -> tuple[Stretch, ...]:
+        last = [it for it in ongoing if it.seconds >= self._shortest]
+        return tuple(sorted([*self._kept, *last], key=lambda it: it.start))
 
 
 def stretch(name: str, work: Work, start: float, end: float) -> Stretch:
     return Stretch(name[:_NAME_LENGTH], work, round(start, 3), round(end - start, 3))
 
 
-def _longest(stretches: list[Stretch], count: int) -> list[Stretch]:
-    return stretches if len(stretches) <= count else heapq.nlargest(count, stretches, key=lambda it: it.seconds)
-
-
-def _in_order(stretches: Iterable[Stretch], ongoing: Iterable[Stretch], shortest: float) -> tuple[Stretch, ...]:
-    last = [it for it in ongoing if it.seconds >= shortest]
-    return tuple(sorted([*stretches, *last], key=lambda it: it.start))
+def add_sample(samples: list[MemorySample], sample: MemorySample) -> None:
+    """Neighbours are merged into their peak, so that the list stays short."""
+    samples.append(sample)
+    if len(samples) > 1 and sample.at - samples[-2].at < _SAMPLE_EVERY:
+        samples[-2:] = [_peak(samples[-2:])]
+    if len(samples) > _SAMPLES_KEPT:
+        samples[:] = [_peak(samples[index : index + 2]) for index in range(0, len(samples), 2)]
 
 
 def _peak(samples: list[MemorySample]) -> MemorySample:

@@ -17,6 +17,10 @@ class _Span:
     end: float | None = None
     starts: int = 1
 
+    def as_phase(self, now: float) -> Phase:
+        seconds = max(0.0, (now if self.end is None else self.end) - self.start)
+        return Phase(self.name, self.depth, self.start, round(seconds, 3), finished=self.end is not None)
+
 
 class PhaseStack:
     def __init__(self) -> None:
@@ -45,20 +49,11 @@ class PhaseStack:
         span = next((span for span in reversed(self._open) if span.name == name), None)
         if span:
             span.starts -= 1
-            self.finish_below(span.depth + (span.starts > 0), at)
+            self.finish_below(span.depth + 1 if span.starts else span.depth, at)
 
     def finish_below(self, depth: int, at: float) -> None:
         while len(self._open) > depth:
             self._open.pop().end = at
 
     def phases(self, now: float) -> tuple[Phase, ...]:
-        return tuple(
-            Phase(
-                span.name,
-                span.depth,
-                span.start,
-                round(max(0.0, (now if span.end is None else span.end) - span.start), 3),
-                finished=span.end is not None,
-            )
-            for span in self._spans
-        )
+        return tuple(span.as_phase(now) for span in self._spans)

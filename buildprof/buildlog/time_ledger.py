@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import copy
 from dataclasses import dataclass, field
 
 from buildprof.schema.timeline import WORK_NAMES, LayerTime, Stretch, Work
 
-from .highlights import Highlights, stretch
+from .highlights import LongestStretches, stretch
 from .network import ParsedNetwork
 
 FURTHER_LAYERS = "(further layers: "  # starts the name under which those past the limit are summed
@@ -23,12 +24,17 @@ class _Layer:
     formats: int = 0
     precisions: dict[str, float] = field(default_factory=dict)
 
+    def charge(self, seconds: float, precision: str) -> None:
+        self.seconds += seconds
+        if self.work == "compiler" and precision:
+            self.precisions[precision] = self.precisions.get(precision, 0.0) + seconds
+
 
 class Ledger:
-    def __init__(self, highlights: Highlights, stage: Work) -> None:
+    def __init__(self, stage: Work) -> None:
         self.layer = ""  # the one being timed or compiled
         self.stage = stage
-        self._highlights = highlights
+        self._stretches = LongestStretches(most=150, shortest=0.5)
         self._work: dict[Work, float] = collections.defaultdict(float)
         self._layers: dict[str, _Layer] = {}
         # Kernels are generated before the line that names their layer, so that time waits here for the name.
@@ -45,14 +51,12 @@ class Ledger:
     def charge(self, seconds: float, until: float) -> None:
         if self.layer:
             layer = self._layers[self.layer]
-            layer.seconds += seconds
+            layer.charge(seconds, self._precision)
             self._work[layer.work] += seconds
-            if layer.work == "compiler" and self._precision:
-                layer.precisions[self._precision] = layer.precisions.get(self._precision, 0.0) + seconds
             name, start, end = self._stretch
             if name != self.layer:
                 if name:
-                    self._highlights.stretch(name, self._layers[name].work, start, end)
+                    self._stretches.add(name, self._layers[name].work, start, end)
                 start = until - seconds
             self._stretch = (self.layer, start, until)
         elif self._lead_in is not None:
@@ -100,14 +104,12 @@ class Ledger:
         layers = []
         for name, it in self._layers.items():
             finished = name != self.layer
-            seconds, precisions = it.seconds, dict(it.precisions)
             if not finished:
-                seconds += silence
-                if it.work == "compiler" and self._precision:
-                    precisions[self._precision] = precisions.get(self._precision, 0.0) + silence
-            precisions = {precision: round(spent, 3) for precision, spent in precisions.items()}
+                it = copy.deepcopy(it)
+                it.charge(silence, self._precision)
+            precisions = {precision: round(spent, 3) for precision, spent in it.precisions.items()}
             counts = (it.blocks, finished, it.tactics, it.formats)
-            layers.append(LayerTime(name, it.work, round(seconds, 3), *counts, nodes[name], precisions))
+            layers.append(LayerTime(name, it.work, round(it.seconds, 3), *counts, nodes[name], precisions))
         return tuple(sorted(layers, key=lambda layer: -layer.seconds))
 
     def stretches(self, now: float, silence: float) -> tuple[Stretch, ...]:
@@ -115,4 +117,4 @@ class Ledger:
         stretches = [stretch(name, self._layers[name].work, start, end)] if name and name != self.layer else []
         if self.layer:
             stretches.append(stretch(self.layer, self.doing, start if name == self.layer else now, now + silence))
-        return self._highlights.stretches(stretches)
+        return self._stretches.in_order(*stretches)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from buildprof.schema.timeline import CacheUse, Forecast, Timeline, Work
+from buildprof.schema.timeline import CacheUse, Forecast, MemorySample, Timeline, Work
 from buildprof.trt_worker.timing_cache import CACHE_REJECTED
 
 from . import grammar
 from .forecast import BuildProgress
-from .highlights import SHORTEST_SILENCE, Highlights, stretch
+from .highlights import LongestStretches, add_sample, stretch
 from .network import ParsedNetwork
 from .phases import PhaseStack
 from .time_ledger import Ledger
@@ -20,6 +20,7 @@ _TIMING_LAYERS = "Timing graph nodes"
 _TIMING_REFORMATS = "Timing tensor reformats"
 _ERRORS_KEPT = 10
 _SHORTEST_LOAD = 0.1
+_SHORTEST_SILENCE = 3.0  # above the noise of a clock that counts whole seconds
 _VERBOSE_LINES = ("node", "graph_built", "profile", "costs")
 # For a builder with no progress monitor: the phases that a line opens, outermost first.
 _PHASES_FROM_LINES = {
@@ -39,8 +40,9 @@ class Tracker:
         self.library_seconds = 0.0
         self.network = ParsedNetwork()
         self.progress: BuildProgress | None = None
-        self._highlights = Highlights()
-        self._ledger = Ledger(self._highlights, stage)
+        self._ledger = Ledger(stage)
+        self._silences = LongestStretches(most=20, shortest=_SHORTEST_SILENCE)
+        self._memory: list[MemorySample] = []
         self._phases = PhaseStack()
         self._monitored = False
         self._last_message = ""
@@ -66,8 +68,8 @@ class Tracker:
     def feed(self, at: float, severity: str, message: str) -> None:
         ledger = self._ledger
         if at > self.now and not self.done:
-            if at - self.now >= SHORTEST_SILENCE:
-                self._highlights.silence(ledger.layer or self._last_message, ledger.doing, self.now, at)
+            if at - self.now >= _SHORTEST_SILENCE:
+                self._silences.add(ledger.layer or self._last_message, ledger.doing, self.now, at)
             ledger.charge(at - self.now, at)
             self.now = at
         self._last_message = message
@@ -89,7 +91,7 @@ class Tracker:
         elif message.startswith(grammar.CHOSEN):
             ledger.await_layer()
         elif severity == "P":
-            self._on_phase(*message.partition(" ")[::2])
+            self._on_phase(message)
         elif severity in "FEW":
             if CACHE_REJECTED in message:
                 self._cache_rejected = True
@@ -98,8 +100,7 @@ class Tracker:
             elif severity != "W" and len(self._errors) < _ERRORS_KEPT:
                 self._errors.append(message[:1000])
         elif match := grammar.LINE.match(message):
-            assert match.lastgroup
-            self._on_line(match.lastgroup, message[match.end() :])
+            self._on_line(match.lastgroup or "", message[match.end() :])
         elif ledger.layer and grammar.RUNNER_DONE in message:
             self._uncompiled.pop(ledger.layer, None)
             ledger.layer = ""
@@ -119,8 +120,7 @@ class Tracker:
         paused = self.phase if self.phase not in (PARSING, BUILDING) else ""
         self._phases.finish(paused, self.now)
         self._phases.start(_LOADING, self.now)
-        if until - self.now >= SHORTEST_SILENCE:
-            self._highlights.silence(self._last_message, "other", self.now, until)
+        self._silences.add(self._last_message, "other", self.now, until)
         self._ledger.charge_aside(until - self.now)
         self.library_seconds += until - self.now
         self.now = until
@@ -128,25 +128,26 @@ class Tracker:
         if paused:
             self._phases.start(paused, until)
 
-    def close_phase(self, name: str) -> None:
-        self._on_phase("finish", name)
+    def finish_phase(self, name: str) -> None:
+        self._phases.finish(name, self.now)
+        if name == BUILDING:
+            self._ledger.leave(self.now)
+        elif name == PARSING and self._ledger.stage == "parsing":
+            self._ledger.stage = "other"
 
-    def _on_phase(self, action: str, name: str) -> None:
+    def _on_phase(self, message: str) -> None:
+        action, _, name = message.partition(" ")
         if action == "done":
             self.done = True
         elif action == "finish":
-            self._phases.finish(name, self.now)
-            if name == BUILDING:
-                self._ledger.leave(self.now)
-            elif name == PARSING and self._ledger.stage == "parsing":
-                self._ledger.stage = "other"
-        elif name == BUILDING and self.phase != BUILDING:
-            self._ledger.stage = "graph"
-            self._phases.start(name, self.now)
+            self.finish_phase(name)
         else:
+            if name == BUILDING and self.phase != BUILDING:
+                self._ledger.stage = "graph"
+            else:
+                self._monitored |= bool(self.phase)
             if name == PARSING:
                 self._ledger.stage = "parsing"
-            self._monitored |= bool(self.phase)
             self._phases.start(name, self.now)
 
     def _on_runner(self, name: str, work: Work) -> None:
@@ -169,7 +170,7 @@ class Tracker:
             self._tuned.update(dict.fromkeys(grammar.ONNX_LAYER.findall(text)))
         elif kind == "memory":
             if in_use := grammar.memory_in(text):
-                self._highlights.memory(self.now, *in_use)
+                add_sample(self._memory, MemorySample(self.now, *in_use))
         elif kind == "layer_count":
             self._layer_count = int(text.partition(" ")[0])
         elif kind == "copy":
@@ -251,8 +252,8 @@ class Tracker:
             errors=tuple(self._errors),
             profile_conflict=self._profile_conflict,
             stretches=ledger.stretches(self.now, silence),
-            silences=self._highlights.silences(last_silence),
-            memory=self._highlights.samples(),
+            silences=self._silences.in_order(last_silence),
+            memory=tuple(self._memory),
             forecast=None if end is None else self.forecast(end),
         )
 

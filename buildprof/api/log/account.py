@@ -13,9 +13,8 @@ from buildprof.buildlog.findings.builds import findings_in, slow_start
 from buildprof.buildlog.findings.failures import failure
 from buildprof.buildlog.findings.machine import fault_outside_the_model
 from buildprof.buildlog.findings.provider import provider_findings
+from buildprof.buildlog.saved.command import command_of, settings_of, trtexec_words
 from buildprof.buildlog.saved.reader import MOST_BUILDS
-from buildprof.buildlog.saved.rejected import trtexec_words
-from buildprof.buildlog.saved.settings import command_of, settings_of
 from buildprof.graph.model import Model
 from buildprof.report.summary import shell_command
 from buildprof.schema.findings import Bottleneck, Finding
@@ -32,11 +31,9 @@ _LEAST_MAPPED = 0.25  # below this share of named layers, the model is another o
 
 def account_of(log: LogInput, model: Model | None) -> LogAccount:
     logged = log.reader.builds(log.silence)
+    if not logged and log.reader.loads_engine:
+        raise InputError(f"{log.name} shows an engine being loaded or run, and no build. Give the log of its build.")
     if not logged:
-        if log.reader.loads_engine:
-            raise InputError(
-                f"{log.name} shows an engine being loaded or run, and no build. Give the log of its build."
-            )
         what = "is damaged, and what could be unpacked is" if log.damaged else "is"
         raise InputError(
             f"{log.name} {what} not a TensorRT build log. Give what trtexec, Polygraphy, onnxruntime or TensorRT's "
@@ -62,11 +59,10 @@ def account_of(log: LogInput, model: Model | None) -> LogAccount:
     if log.damaged:
         findings.append(Finding("log_damaged", "The compressed file is cut short or corrupt. Its start was read."))
     if model and not any(_fits_model(build.logged) for build in builds):
-        message = (
-            f"Few of the log's layers are named after nodes of {model.source.name}. Is it the model that was built?"
-        )
+        name = model.source.name
+        message = f"Few of the log's layers are named after nodes of {name}. Is it the model that was built?"
         findings.append(Finding("model_mismatch", message))
-    return LogAccount(log.name, builds, focus, tuple(findings), *_next(focus.logged, log, model))
+    return LogAccount(log.name, builds, focus, tuple(findings), *_next_step(focus.logged, log, model))
 
 
 def _explained(number: int, build: LoggedBuild, model: Model | None) -> ExplainedBuild:
@@ -78,8 +74,7 @@ def _explained(number: int, build: LoggedBuild, model: Model | None) -> Explaine
         build = dataclasses.replace(build, timeline=replace(build.timeline, layers=layers), op_types=op_types)
     if not build.stated.model and (command := command_of(build.stated)):
         build.stated.model = command.onnx
-    ended_badly = build.status not in ("built", "stopped")
-    problem = failure(build) if ended_badly else None
+    problem = None if build.status in ("built", "stopped") else failure(build)
     result = TrialResult(
         number,
         build.status,
@@ -100,7 +95,7 @@ def _bottleneck(build: LoggedBuild, result: TrialResult, problem: Finding | None
     else:
         lack = "has no timestamps" if build.verbose else "is not verbose"
         silence = max((it.seconds for it in build.timeline.silences), default=0)
-        longest = f" Its longest silence is {format_seconds(silence)}." * bool(silence)
+        longest = f" Its longest silence is {format_seconds(silence)}." if silence else ""
         found = Bottleneck(explanation=f"The log {lack}, so it does not show where the time went.{longest}")
     return replace(found, trial=result.number, explanation=problem.message if problem else found.explanation)
 
@@ -110,7 +105,7 @@ def _fits_model(build: LoggedBuild) -> bool:
     return sum(bool(layer.nodes) for layer in layers) >= _LEAST_MAPPED * len(layers)
 
 
-def _next(build: LoggedBuild, log: LogInput, model: Model | None) -> tuple[str, str]:
+def _next_step(build: LoggedBuild, log: LogInput, model: Model | None) -> tuple[str, str]:
     stated = build.stated
     words = trtexec_words(stated)
     if stated.rejected_flags:
@@ -120,12 +115,9 @@ def _next(build: LoggedBuild, log: LogInput, model: Model | None) -> tuple[str, 
     onnx = str(model.source) if model else stated.model or ""
     if not model and PureWindowsPath(onnx).suffix.lower() != ".onnx":
         if words and not (build.verbose or "--verbose" in words):  # such as a Caffe model
-            ran = build.finished or build.phase
-            return (
-                ("To see where the time goes, build again with:", shell_command(*words, "--verbose"))
-                if ran
-                else ("", "")
-            )
+            if not (build.finished or build.phase):
+                return "", ""
+            return "To see where the time goes, build again with:", shell_command(*words, "--verbose")
         onnx = "MODEL.onnx"
     quick = build.seconds is not None and build.seconds - build.library_seconds < _QUICK_SECONDS and not build.partial
     if build.finished and quick and not log.reader.watched:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from buildprof.buildlog.findings.builds import HOW_TO_BE_VERBOSE, findings_of
-from buildprof.buildlog.saved.settings import command_of
+from buildprof.buildlog.saved.command import command_of
 from buildprof.graph.io.load import load_model
 from buildprof.graph.model import Model, describe_value
 from buildprof.graph.summary.outline import outline_of
@@ -39,20 +39,16 @@ class LogJob:
     def __init__(self, log: StrPath, onnx: StrPath | None, out: StrPath | None = None, overwrite: bool = False):
         self.input = LogInput(Path(log))
         self._folder = RunFolder(Path(out)) if out else None
-        self._claim: dict[str, Any] = {
-            "resume": False,
-            "overwrite": overwrite,
-            "inputs": [Path(path) for path in (log, onnx) if path],
-        }
+        self._overwrite, self._inputs = overwrite, [Path(path) for path in (log, onnx) if path]
         if self._folder:
-            self._folder.check_free(**self._claim)
+            self._folder.check_free(resume=False, overwrite=overwrite, inputs=self._inputs)
         self.model = load_model(Path(onnx)) if onnx else None
 
     def conclude(self) -> LogAccount:
         """The account of what has been read, with its reports written if there is a folder for them."""
         account = account_of(self.input, self.model)
         if folder := self._folder:
-            with folder.claimed(**self._claim):
+            with folder.claimed(resume=False, overwrite=self._overwrite, inputs=self._inputs):
                 folder.remove(folder.log(0).parent.name)
                 _write(folder, account, self.model)
         return account
@@ -70,13 +66,13 @@ def _write(folder: RunFolder, account: LogAccount, model: Model | None) -> None:
 def write_watched(folder: RunFolder, log: LogInput) -> tuple[LogAccount | None, OSError | None]:
     """The account of a watched program, if it built anything, and the error that kept it from being written."""
     account = account_of(log, None) if log.reader.builds() else None
-    nothing = Finding("no_build_seen", f"The program printed nothing of a TensorRT build; {HOW_TO_BE_VERBOSE}")
-    data = (
-        log_data(account) if account else {"schema": SCHEMA, "builds": [], "findings": [nothing], "next_command": None}
-    )
     try:
         if account:
             _write(folder, account, None)
+            data = log_data(account)
+        else:
+            nothing = Finding("no_build_seen", f"The program printed nothing of a TensorRT build; {HOW_TO_BE_VERBOSE}")
+            data = {"schema": SCHEMA, "builds": [], "findings": [nothing], "next_command": None}
         with folder.writing("report.json") as partial:
             partial.write_bytes(msgspec.json.format(msgspec.json.encode(data), indent=1) + b"\n")
     except OSError as error:
@@ -188,7 +184,6 @@ def _events(account: LogAccount, model: Model | None) -> list[events.AnyEvent]:
 def _summary(model: Model | None) -> events.ModelSummary:
     if not model:
         return events.ModelSummary("", "", 0, 0, {}, {})
-    inputs, outputs = (
-        {it.name: describe_value(it) for it in side} for side in (model.inputs, model.proto.graph.output)
-    )
+    inputs = {it.name: describe_value(it) for it in model.inputs}
+    outputs = {it.name: describe_value(it) for it in model.proto.graph.output}
     return events.ModelSummary(model.source.name, model.source_digest, model.size, model.weight_bytes, inputs, outputs)

@@ -85,9 +85,9 @@ class LogInput:
         with self._opened() as file:
             is_file = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
             try:
-                self._read(Lines(file, (lambda: self._wait(file)) if is_file else None))
+                self._read(Lines(file, lambda: is_file and self._wait(file)))
             finally:
-                self.silence = self._quiet(file) if is_file else time.monotonic() - self._last_growth
+                self.silence = _quiet(file) if is_file else time.monotonic() - self._last_growth
             return is_file and self._is_replaced(file)
 
     def _is_replaced(self, file: io.BufferedReader) -> bool:
@@ -129,13 +129,13 @@ class LogInput:
         if os.fstat(file.fileno()).st_size < file.tell():  # the build was started again
             file.seek(0)
             self.reader = LogReader()
-        quiet, build = self._quiet(file), self.reader.current
+        quiet, build = _quiet(file), self.reader.current
         self._last_growth = time.monotonic() - quiet
         gone = self._writers_have_gone()
         # trtexec goes on to run the engine, and then says that it is done.
         done = build.closed and (not build.stated.command or not build.seen.isdisjoint(("exited", "watched")))
         patience = _QUIET_AFTER_A_BUILD if gone or done else _QUIET_AFTER_AN_ENGINE
-        if (gone or build.closed or build.finished) and quiet >= patience:
+        if (gone or build.ended) and quiet >= patience:
             return os.fstat(file.fileno()).st_size > file.tell()
         time.sleep(_POLL_SECONDS)
         return True
@@ -149,6 +149,6 @@ class LogInput:
             self._writers = writers_of(self.path) or self._writers
         return bool(self._writers) and not any(map(is_alive, self._writers))
 
-    @staticmethod
-    def _quiet(file: io.BufferedReader) -> float:
-        return max(0.0, time.time() - os.fstat(file.fileno()).st_mtime)
+
+def _quiet(file: io.BufferedReader) -> float:
+    return max(0.0, time.time() - os.fstat(file.fileno()).st_mtime)

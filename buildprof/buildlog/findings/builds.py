@@ -42,7 +42,7 @@ _WARNINGS = {
 }
 
 
-def findings_in(builds: Sequence[LoggedBuild], first_number: int = 1) -> list[Finding]:
+def findings_in(builds: Sequence[LoggedBuild], first_number: int) -> list[Finding]:
     """Each finding once, with the builds that it holds for."""
     numbers: dict[Finding, list[int]] = {}
     for number, build in enumerate(builds, first_number):
@@ -55,8 +55,8 @@ def findings_in(builds: Sequence[LoggedBuild], first_number: int = 1) -> list[Fi
 
 
 def _name_builds(numbers: list[int]) -> str:
-    more = ", ..." * (len(numbers) > 8)
-    return f"Build{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:8]))}{more}"
+    more = ", ..." if len(numbers) > 8 else ""
+    return f"{'Builds' if len(numbers) > 1 else 'Build'} {', '.join(map(str, numbers[:8]))}{more}"
 
 
 def findings_of(build: LoggedBuild) -> Iterator[Finding]:
@@ -73,14 +73,11 @@ def findings_of(build: LoggedBuild) -> Iterator[Finding]:
         message = "The engine was built, and then its outputs differed from the reference. Compare again in FP32."
         yield Finding("outputs_differ", message)
     elif build.finished and build.stated.errors:
-        yield Finding(
-            "errors_logged", f"The engine was built, but the log has errors. The first: {first_error(build.stated)}."
-        )
+        message = f"The engine was built, but the log has errors. The first: {first_error(build.stated)}."
+        yield Finding("errors_logged", message)
     if build.timeline.cache.rejected:
-        message = (
-            "The timing cache was rejected, so every tactic was timed again. It must come from this GPU and version."
-        )
-        yield Finding("timing_cache_rejected", message)
+        rejected = "The timing cache was rejected, so every tactic was timed again."
+        yield Finding("timing_cache_rejected", f"{rejected} It must come from this GPU and version.")
     yield from _gaps(build)
 
 
@@ -99,15 +96,15 @@ def _workspace(build: LoggedBuild) -> Iterator[Finding]:
     stated = build.stated
     limit, need = stated.settings.get("workspace_bytes"), stated.skipped.largest_need_bytes
     if isinstance(limit, int) and limit < _TINY_WORKSPACE:
-        trap = " trtexec 10 and later read 1024MiB as 1024 bytes: write 1024M." * (stated.tool == "trtexec")
+        trap = " trtexec 10 and later read 1024MiB as 1024 bytes: write 1024M." if stated.tool == "trtexec" else ""
         yield Finding("tiny_workspace", f"The workspace is only {limit:,} bytes, which rules out many tactics.{trap}")
     skipped = stated.skipped
-    largest = f" (the largest needed {format_bytes(need)})" if need else ""
+    free = f", with {format_bytes(skipped.free_gpu_bytes)} free" if skipped.free_gpu_bytes else ""
+    largest = f" (the largest needed {format_bytes(need)}{free})" if need else ""
     if skipped.for_gpu_memory:
-        free = f", with {format_bytes(skipped.free_gpu_bytes)} free)" if skipped.free_gpu_bytes else ")"
         message = (
             f"TensorRT skipped {counted(skipped.for_gpu_memory, 'tactic')} because the GPU's free memory was short"
-            f"{largest and largest[:-1] + free}. That may give a slower engine. {FREE_THE_GPU}, or use smaller shapes."
+            f"{largest}. That may give a slower engine. {FREE_THE_GPU}, or use smaller shapes."
         )
         yield Finding("tactics_skipped", message, "note")
     elif skipped.for_memory or "small_workspace" in stated.signs:
@@ -148,9 +145,8 @@ def _slowness(build: LoggedBuild) -> Iterator[Finding]:
     timing_counts = not timeline.work or timeline.share(*TACTIC_WORK) >= _TACTICS_WORTH_A_CACHE
     if stated.cache_mode in ("local", "disabled") and timeline.share("compiler") < 0.5 and timing_counts:
         how = _KEEP_A_CACHE.get(stated.tool, "Keep one in a file")
-        yield Finding(
-            "no_timing_cache", f"No timing cache was saved. {how}, and later builds reuse its timings.", "note"
-        )
+        message = f"No timing cache was saved. {how}, and later builds reuse its timings."
+        yield Finding("no_timing_cache", message, "note")
     if len(stated.generation_seconds) > 1 and stated.settings.get("optimization_level") in (4, 5):
         message = f"At this optimization level TensorRT built {len(stated.generation_seconds)} engines and kept one."
         yield Finding("several_strategies", f"{message} Level 3 builds one.", "note")
@@ -167,6 +163,5 @@ def _gaps(build: LoggedBuild) -> Iterator[Finding]:
             message = "These lines name no layers. Give the whole log, with both streams."
         yield Finding("not_verbose", message, "note")
     if not build.stamped:
-        yield Finding(
-            "no_timestamps", f"The log has no timestamps, so it gives only the times it states. {_STAMPS}.", "note"
-        )
+        message = f"The log has no timestamps, so it gives only the times it states. {_STAMPS}."
+        yield Finding("no_timestamps", message, "note")

@@ -8,9 +8,10 @@ from buildprof.schema.findings import Finding
 from buildprof.schema.logs import LoggedBuild, RefusedNode, Stated
 from buildprof.util.units import counted, format_bytes, format_seconds, listed
 
-from ..saved.rejected import advice_on_flags
+from ..saved.command import advice_on_flags
 from .causes import advice_for
 from .machine import fault_outside_the_model
+from .provider import PROFILE_OPTIONS
 from .remedies import AFTER_A_CRASH, for_a_refused_op, for_lack_of
 
 _LAYER = re.compile(
@@ -25,51 +26,48 @@ _OF_THE_PARSER = re.compile(r"\bpars", re.IGNORECASE)
 def first_error(stated: Stated) -> str:
     errors = [error for error in stated.errors if "--- Begin node" not in error and "--- End node" not in error]
     named = next((it for it in errors if "ERROR" in it or "Error" in it), None)
-    exited = (
-        f"the program exited with status {stated.exit_status}" if stated.exit_status else "the log does not say why"
-    )
-    return (named or [*errors, exited][0]).rstrip(".")
+    if errors:
+        return (named or errors[0]).rstrip(".")
+    return f"the program exited with status {stated.exit_status}" if stated.exit_status else "the log does not say why"
 
 
 def failure(build: LoggedBuild) -> Finding:
+    outside = None if build.stated.rejected_flags else fault_outside_the_model(build.stated)
+    return outside or Finding(*_code_and_message(build), "error")
+
+
+def _code_and_message(build: LoggedBuild) -> tuple[str, str]:
     stated, signs = build.stated, build.stated.signs
     where = f" in {build.stuck_in[:200]}" if build.stuck_in else ""
-    parses_all = stated.tool != "onnxruntime"  # which leaves the nodes that the parser rejects to another provider
-    if not stated.rejected_flags and (outside := fault_outside_the_model(stated)):
-        return outside
     if stated.rejected_flags:
-        code, message = "flags_rejected", (
-            f"Nothing was built: the tool does not know {listed(stated.rejected_flags, 16)}. {advice_on_flags(stated)}"
-        )  # fmt: skip
-    elif parses_all and (stated.refused or "unknown_op" in signs or any(map(_OF_THE_PARSER.search, stated.errors[:3]))):
-        code, message = "parse_failed", _refusal(stated)
-    elif "killed" in signs or "host_memory" in signs:
-        code, message = "out_of_memory", (
-            f"The build {'was killed' if 'killed' in signs else 'ended'}{where}, most likely for want of host memory. "
-            f"{for_lack_of('host')}"
-        )  # fmt: skip
-    elif build.status == "out_of_memory":
+        flags = listed(stated.rejected_flags, 16)
+        return "flags_rejected", f"Nothing was built: the tool does not know {flags}. {advice_on_flags(stated)}"
+    parses_all = stated.tool != "onnxruntime"  # which leaves the nodes that the parser rejects to another provider
+    if parses_all and (stated.refused or "unknown_op" in signs or any(map(_OF_THE_PARSER.search, stated.errors[:3]))):
+        return "parse_failed", _refusal(stated)
+    if "killed" in signs or "host_memory" in signs:
+        ended = "was killed" if "killed" in signs else "ended"
+        return "out_of_memory", f"The build {ended}{where}, most likely for want of host memory. {for_lack_of('host')}"
+    if build.status == "out_of_memory":
         need = stated.skipped.largest_need_bytes
         asked = f" It was asked for {format_bytes(need)} at once." if need else ""
-        code, message = "out_of_memory", f"The GPU ran out of memory{where}.{asked} {for_lack_of('gpu')}"
-    elif build.status == "crashed":
-        code, message = "builder_crashed", f"TensorRT crashed{where}: {signs['crash'].rstrip('.')}. {AFTER_A_CRASH}"
-    elif layer := _LAYER.search(signs.get("no_implementation", "")):
-        code, message = (
+        return "out_of_memory", f"The GPU ran out of memory{where}.{asked} {for_lack_of('gpu')}"
+    if build.status == "crashed":
+        return "builder_crashed", f"TensorRT crashed{where}: {signs['crash'].rstrip('.')}. {AFTER_A_CRASH}"
+    if layer := _LAYER.search(signs.get("no_implementation", "")):
+        return (
             "no_implementation",
-            f"TensorRT has no way to run {layer[1]}. {_why_none(stated, layer['hint'])}",
+            f"TensorRT has no way to run {layer[1]}. {_why_no_implementation(stated, layer['hint'])}",
         )
-    elif "no_profile" in signs:
-        code, message = "missing_profile", _missing_profile(signs["no_profile"])
-    else:
-        cause = stated.cause.rstrip(".") if "Error Code" in stated.cause else first_error(stated)
-        others = _other_remarks(stated, cause)
-        advice = advice_for(f"{cause} {others}")
-        if not advice and "Assertion" in cause and "Internal Error" in cause:
-            advice = "That is a fault in TensorRT: try another version, or fewer precisions."
-        also = f"The log also says: {others}." if others else ""
-        code, message = "build_failed", " ".join(filter(None, [f"The build failed{where}: {cause}.", also, advice]))
-    return Finding(code, message, "error")
+    if "no_profile" in signs:
+        return "missing_profile", _missing_profile(signs["no_profile"])
+    cause = stated.cause.rstrip(".") if "Error Code" in stated.cause else first_error(stated)
+    others = _other_remarks(stated, cause)
+    advice = advice_for(f"{cause} {others}")
+    if not advice and "Assertion" in cause and "Internal Error" in cause:
+        advice = "That is a fault in TensorRT: try another version, or fewer precisions."
+    also = f" The log also says: {others}." if others else ""
+    return "build_failed", f"The build failed{where}: {cause}.{also} {advice}".rstrip()
 
 
 def _other_remarks(stated: Stated, quoted: str) -> str:
@@ -109,7 +107,7 @@ def _describe(node: RefusedNode, unnamed: str) -> str:
     return f"one {kind}" if node.op_type else unnamed
 
 
-def _why_none(stated: Stated, hint: str | None) -> str:
+def _why_no_implementation(stated: Stated, hint: str | None) -> str:
     skipped, others = stated.skipped, _other_remarks(stated, "")
     said = f"The log says: {others}. " if others else ""
     if advice := advice_for(others):
@@ -130,7 +128,7 @@ def _missing_profile(sign: str) -> str:
     if inputs := sign.partition("shape profiles provided:")[2].strip():
         return (
             f"onnxruntime was given shapes for some dynamic inputs, and none for: {inputs}. Add them to "
-            "trt_profile_min_shapes, trt_profile_opt_shapes and trt_profile_max_shapes, also if they are inner tensors."
+            f"{PROFILE_OPTIONS}, also if they are inner tensors."
         )
     return "The model has dynamic inputs and no shapes were given. Add a profile."
 

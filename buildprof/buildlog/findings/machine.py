@@ -42,7 +42,8 @@ def _unsupported_gpu(stated: Stated, sign: str) -> str:
     advice = next(known, "Install a version whose support matrix lists it: for a new GPU, the latest")
     if stated.rtx:
         advice = f"TensorRT-RTX is for RTX GPUs, so update it, or use classic TensorRT. {advice}"
-    builder = f"TensorRT{'-RTX' * stated.rtx} {stated.version}" if stated.version else "This TensorRT"
+    product = "TensorRT-RTX" if stated.rtx else "TensorRT"
+    builder = f"{product} {stated.version}" if stated.version else "This TensorRT"
     return f"{builder} does not support this GPU{f' (SM {sm})' if sm else ''}. The model is not at fault. {advice}."
 
 

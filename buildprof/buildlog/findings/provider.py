@@ -9,31 +9,36 @@ from buildprof.schema.findings import Finding
 from buildprof.schema.logs import LoggedBuild, ProviderSession
 from buildprof.util.units import counted, format_seconds
 
-KEEP_ENGINES = "trt_engine_cache_enable=True and trt_engine_cache_path=DIR"
+_KEEP_ENGINES = "trt_engine_cache_enable=True and trt_engine_cache_path=DIR"
 KEEP_TIMINGS = "trt_timing_cache_enable=True and trt_timing_cache_path=DIR"
+PROFILE_OPTIONS = "trt_profile_min_shapes, trt_profile_opt_shapes and trt_profile_max_shapes"
 _MOST_INPUTS = 8
 
 
 def provider_findings(builds: Sequence[LoggedBuild], sessions: Sequence[ProviderSession]) -> Iterator[Finding]:
     ours = [build for build in builds if build.session]
     by_session = collections.defaultdict(list)
-    for build in ours:
-        by_session[build.session].append(build)
+    for build in builds:
+        if build.session:
+            by_session[build.session].append(build)
     if any(session.subgraphs == 0 for session in sessions):
         message = "TensorRT took no part of the model, so it runs on the next provider. The parser's errors say why."
         yield Finding("provider_unused", message)
     named = (len({it.stated.subgraph for it in found} - {""}) for found in by_session.values())
     engines = max([session.subgraphs or 0 for session in sessions], default=0) or max(named, default=0)
     if engines > 1:
-        yield _many_engines(engines)
-    again = [build for session, found in by_session.items() if session for build in _rebuilt(session, found)]
-    unnamed = [
-        it for session, found in by_session.items() if session and session.subgraphs is None for it in found
-        if not it.stated.subgraph
-    ]  # fmt: skip
+        message = (
+            f"onnxruntime cut the model into {engines} subgraphs for TensorRT, around the nodes that TensorRT does not "
+            "take, and builds an engine for each. Replace those nodes (the parser's errors name them), or raise "
+            "trt_min_subgraph_size to leave the small subgraphs to CUDA. A subgraph with a dynamic input is built "
+            f"again for each new shape, unless {PROFILE_OPTIONS} name it."
+        )
+        yield Finding("many_engines", message)
+    again = [build for session, found in by_session.items() for build in _rebuilt(session, found)]
+    unnamed = [it for it in ours if it.session and it.session.subgraphs is None and not it.stated.subgraph]
     if again:
         seconds = sum(build.seconds or 0 for build in again)
-        cost = f", which took {format_seconds(seconds)}" * bool(seconds)
+        cost = f", which took {format_seconds(seconds)}" if seconds else ""
         message = (
             f"onnxruntime built an engine again {counted(len(again), 'time')}{cost}. It does so whenever an input's "
             f"shape is outside the range that it has seen. {_give_shapes(ours)}"
@@ -55,16 +60,6 @@ def provider_findings(builds: Sequence[LoggedBuild], sessions: Sequence[Provider
     yield from _caches(ours, sessions, wasteful=bool(again or engines > 1 or len(ours) > 1))
 
 
-def _many_engines(count: int) -> Finding:
-    message = (
-        f"onnxruntime cut the model into {count} subgraphs for TensorRT, around the nodes that TensorRT does not take, "
-        "and builds an engine for each. Replace those nodes (the parser's errors name them), or raise "
-        "trt_min_subgraph_size to leave the small subgraphs to CUDA. A subgraph with a dynamic input is built again "
-        "for each new shape, unless trt_profile_min_shapes, trt_profile_opt_shapes and trt_profile_max_shapes name it."
-    )
-    return Finding("many_engines", message)
-
-
 def _rebuilt(session: ProviderSession, builds: list[LoggedBuild]) -> list[LoggedBuild]:
     """The builds that were not their subgraph's first."""
     if any(build.stated.subgraph for build in builds):
@@ -82,10 +77,7 @@ def _give_shapes(builds: list[LoggedBuild]) -> str:
     }
     shapes = ",".join(f"{name}:{shape}" for name, shape in list(dynamic.items())[:_MOST_INPUTS])
     form = f"'{shapes}' with a size for each ?" if shapes else "'NAME:1x3x224x224,NAME:...'"
-    return (
-        "Give the whole range once, for every dynamic input, in trt_profile_min_shapes, trt_profile_opt_shapes and "
-        f"trt_profile_max_shapes, each as {form}."
-    )
+    return f"Give the whole range once, for every dynamic input, in {PROFILE_OPTIONS}, each as {form}."
 
 
 def _caches(builds: list[LoggedBuild], sessions: Sequence[ProviderSession], *, wasteful: bool) -> Iterator[Finding]:
@@ -101,7 +93,5 @@ def _caches(builds: list[LoggedBuild], sessions: Sequence[ProviderSession], *, w
     elif wasteful or any(build.finished for build in builds):
         known = any(it.options.get("trt_engine_cache_enable") == "0" for it in sessions)
         state = "The engine cache is off" if known else "The log shows no engine cache, and it is off by default"
-        message = (
-            f"{state}, so every session builds again. Set {KEEP_ENGINES}; and {KEEP_TIMINGS} for quicker rebuilds."
-        )
-        yield Finding("no_engine_cache", message, "note")
+        remedy = f"Set {_KEEP_ENGINES}; and {KEEP_TIMINGS} for quicker rebuilds."
+        yield Finding("no_engine_cache", f"{state}, so every session builds again. {remedy}", "note")

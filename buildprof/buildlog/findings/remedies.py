@@ -33,7 +33,8 @@ def for_lack_of(memory: OomKind, *, with_flags: bool = False) -> str:
 
 
 def for_a_refused_op(*, with_flags: bool = False) -> str:
+    library = "a plugin library (--plugin)" if with_flags else "a plugin library"
     return (
-        "Replace what it refuses and export the model again, or load a plugin library"
-        f"{' (--plugin)' * with_flags} whose name, version and namespace match the op's."
+        f"Replace what it refuses and export the model again, or load {library} whose name, version and namespace "
+        "match the op's."
     )

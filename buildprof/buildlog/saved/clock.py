@@ -52,9 +52,10 @@ class Clock:
 
     def _step_to(self, date: Date, time: float) -> float:
         step = time - self._time
+        past_midnight = step < -_DAY / 2
         if date == self._date:
-            return step + _DAY * (step < -_DAY / 2)
-        if date[2] == 1 and self._date[2] >= 28 and step < -_DAY / 2:  # some loggers count months from 0
+            return step + _DAY if past_midnight else step
+        if date[2] == 1 and self._date[2] >= 28 and past_midnight:  # some loggers count months from 0
             return step + _DAY
         try:
             days = (datetime.date(*date) - datetime.date(*self._date)).days

@@ -25,9 +25,8 @@ _IN_NODE = re.compile(
 _IN_FUNCTION = re.compile(r"\S:\d+ In function (?:(?:import|check)(?P<importer>[A-Z]\w*)|\S+):(?P<rest>.*)")
 _NUMBERED = re.compile(r"\s*\[\d\d?\] (.*)")
 _INVALID_NODE = re.compile(r"(?:Invalid Node|Exception occurred in) - ?(.*?)(?:\\n(.*))?$")
-_NOT_OPS = re.compile(
-    r"Model|Input|Initializer|Local|Fallback|Plugin|Node"
-)  # the parser's other functions named import...
+# The parser's other functions whose names start with `import`.
+_NOT_OPS = ("Model", "Input", "Initializer", "Local", "Fallback", "Plugin", "Node")
 _SAYS_WHY = re.compile(
     r"(?i)not (?:currently |yet )?(?:support|implement|allow|found|available)|unsupported|only support|\bmust\b|cannot"
     r"|could not|can't|\bno [\w -]{0,40}(?:kernel|tactic|format|rule)|exceed|insufficient|invalid|mismatch|incompatible"
@@ -56,10 +55,6 @@ class ErrorLines:
             self._reason_lines, self._skips_node_text = 0, False
         elif not self._read_refusal(severity, message[:_REACH]):
             self._note_remark(severity, message[:_REACH], failed=failed)
-
-    def forget_remarks(self) -> None:
-        """The builder went on, so what it said before explains no later failure."""
-        self._stated.remarks.clear()
 
     def _read_refusal(self, severity: str, message: str) -> bool:
         if "--- Begin node" in message:
@@ -136,4 +131,4 @@ def _is_routine(message: str) -> bool:
 
 
 def _op_of(importer: str | None) -> str:
-    return importer if importer and not _NOT_OPS.match(importer) else ""
+    return importer if importer and not importer.startswith(_NOT_OPS) else ""

@@ -34,12 +34,7 @@ def shape_of(frame: str) -> re.Pattern[str] | None:
     tokens = [parts.get(token.lastgroup or "") or re.escape(token[0]) for token in _TOKEN.finditer(frame.strip())]
     # After punctuation, a space may be the message's own.
     end = parts["space"] if tokens[-1] == parts["word"] and frame[-1].isspace() else r"\s*"
-    return _compiled(r"\s*" + "".join(tokens) + end)
-
-
-@functools.lru_cache(maxsize=64)
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(pattern)
+    return re.compile(r"\s*" + "".join(tokens) + end)
 
 
 @functools.lru_cache(maxsize=256)

@@ -95,7 +95,8 @@ class LineRepair:
             if held and width and _runs_over(held[-1], line, width) and (self.at_words or len(held[-1]) >= width - 2):
                 held += [self._lost_between(held[-1], line, width), line]
             else:
-                whole += ["".join(held)] * bool(held)
+                if held:
+                    whole.append("".join(held))
                 held = [line]
             if len(held) > REACH or not width:
                 whole.append("".join(held))
@@ -135,7 +136,7 @@ def _is_left_open(line: str) -> bool:
 def _taken_apart(line: str) -> list[str]:
     first = find_prefix(line)
     starts = [match.start() for match in _NEW_LINE.finditer(line)]
-    if starts and not (first and first[0] < starts[0] - 1 and _has_words(line[first[1] : starts[0]])):
+    if starts and not (first and first[0] < starts[0] - 1 and len(line[first[1] : starts[0]].split()) > 2):
         del starts[0]  # what comes before it is a frame
     if starts or (first and not first[0] and _NEW_BARE_LINE.search(line, first[1])):
         others = (match.start() for it in (_NEW_BARE_LINE, _ENDING) for match in it.finditer(line, 1))
@@ -143,10 +144,6 @@ def _taken_apart(line: str) -> list[str]:
     if not starts:
         return [line]
     return [_LINE_END.sub("", line[start:end]) for start, end in itertools.pairwise([0, *starts, len(line)])]
-
-
-def _has_words(text: str) -> bool:
-    return len(text.split()) > 2
 
 
 def _from_json(line: str) -> list[str]:
@@ -168,7 +165,7 @@ def _from_json(line: str) -> list[str]:
 
 
 def _unquoted(line: str) -> list[str]:
-    key = '"' in line and _QUOTED_MESSAGE.search(line, 0, REACH)
+    key = _QUOTED_MESSAGE.search(line, 0, REACH) if '"' in line else None
     if not key:
         return [] if _JSON_LAYOUT.match(line) else [line]
     if line.startswith(FRAME_MARK) or find_prefix(line[: key.start()]):

@@ -34,6 +34,10 @@ class BuildState:
         self.during_inference = session.ready
 
     @property
+    def ended(self) -> bool:
+        return self.finished or self.closed
+
+    @property
     def _has_engine(self) -> bool:
         return self.finished and not self.seen.isdisjoint(_SIGNS_OF_AN_ENGINE)
 
@@ -49,12 +53,12 @@ def logged_build(build: BuildState, elapsed: float, silence: float) -> LoggedBui
     """As it stood `elapsed` seconds into its log, and then `silence` seconds without a line."""
     tracker, stated, status = build.tracker, build.stated, build.status
     finished = status == "built"
-    running = status == "stopped" and not build.closed
-    silence *= running
+    if status != "stopped" or build.closed:  # it is not running
+        silence = 0.0
     span = round(build.span if finished or build.closed else elapsed + silence, 3)
     if finished:
-        for phase in (PARSING, BUILDING):
-            tracker.close_phase(phase)
+        tracker.finish_phase(PARSING)
+        tracker.finish_phase(BUILDING)
     timeline = tracker.timeline(None if finished else tracker.now + silence)
     layers = timeline.layers[:_LAYERS_KEPT]
     timeline = replace(timeline, layers=layers, errors=tuple(stated.errors))

@@ -14,7 +14,6 @@ from ..tracker import PARSING
 from . import milestones
 from .durations import build_time_in, duration_in, unnamed_build_time_in
 from .error_lines import ErrorLines
-from .exit_status import ending_of
 from .logged_build import BuildState, logged_build
 from .prefixes import UNMARKED
 from .provider import engine_named_in
@@ -26,6 +25,10 @@ _PROFILED = re.compile(rf"\) profiling completed in {_SECONDS}", re.ASCII)
 _COMPILED = re.compile(rf"Subgraph compilation completed in {_SECONDS}", re.ASCII)
 _GAP_SECONDS = 10  # after which a line may be a rerun's
 _STRAY_LAYERS = 3
+# Exit statuses, as Python, a shell and Windows give each ending.
+_INTERRUPTED = (-1, -2, -15, 129, 130, 143, 0xC000013A)
+_KILLED = (-9, 137)
+_CRASHED = (132, 134, 135, 136, 139)
 _SIGNS_OF_NO_BUILD = {"builder", "library", "launched", "exited", "in_use", "watched"}
 _PROGRESS = ("search", "timing", "calibrating", "detected", "planned", "generated", "refused")
 
@@ -61,7 +64,7 @@ class OpenBuild(BuildState):
 
     @property
     def mixed(self) -> str:
-        return "layers finish that are not the one being timed" * (self._stray_layers >= _STRAY_LAYERS)
+        return "layers finish that are not the one being timed" if self._stray_layers >= _STRAY_LAYERS else ""
 
     def is_over_at(self, milestone: str, message: str) -> bool:
         """Whether a line with this milestone belongs to the next build."""
@@ -79,9 +82,8 @@ class OpenBuild(BuildState):
         if milestone in ("fatal", "refused"):  # one failure logs several errors
             return self.closed and self.finished
         if self.after_a_gap and self.seen & {"search", "timing"} and not message.startswith("Graph optimization"):
-            return milestone == "graph" or (
-                milestone == "builder" and (milestone in self.seen or "parsing" not in self.seen)
-            )
+            is_second_builder = milestone == "builder" and (milestone in self.seen or "parsing" not in self.seen)
+            return milestone == "graph" or is_second_builder
         return self.closed and milestone in ("builder", "graph", "search", "timing", "detected")
 
     def feed_routine(self, stamp: str, severity: str, message: str) -> None:
@@ -104,7 +106,7 @@ class OpenBuild(BuildState):
         gap = self.clock.elapsed - before
         if message.startswith(milestones.AT_WORK) or "actic" in message:
             self._before_gap = None
-        elif gap >= (self._before_gap[0] if self._before_gap else _GAP_SECONDS) and not (self.finished or self.closed):
+        elif gap >= (self._before_gap[0] if self._before_gap else _GAP_SECONDS) and not self.ended:
             self._before_gap = gap, logged_build(self, before, 0.0)
 
     def _on_layer_timed(self, message: str) -> None:
@@ -130,7 +132,7 @@ class OpenBuild(BuildState):
             self._read_stamp(stamp, message)
         if milestone in ("builder", "library") and self._was_loading(message):
             tracker.load_libraries(clock.now)
-        if self.under_way or ((at_work or milestone == "timing") and not (self.closed or self.finished)):
+        if self.under_way or ((at_work or milestone == "timing") and not self.ended):
             self.feed_routine("", severity, message)
         elif not self.closed:
             # A program that states no total may do anything once it has its engine.
@@ -143,20 +145,19 @@ class OpenBuild(BuildState):
         if not self.closed and (at_work or milestone in _PROGRESS or "Skipping tactic" in message):
             self._in_error, self._before_gap = False, None
             if milestone != "refused" and "Skipping tactic" not in message:
-                self.error_lines.forget_remarks()
+                self.stated.remarks.clear()  # the builder went on, so they explain no later failure
         if severity not in "VIW":
             self._on_trouble(severity, message, ours and milestone != "refused", milestone == "fatal")
         if milestone:
             self._on_milestone(milestone, message)
-        elif (self.finished or self.closed) and not clock.stamped and self.stated.total_seconds is None:
+        elif self.ended and not clock.stamped and self.stated.total_seconds is None:
             self.stated.total_seconds = unnamed_build_time_in(message)
         self._last_milestone = milestone
-        stalled = self.finished or self.closed or self._in_error
-        self.under_way = not stalled and not self.seen.isdisjoint(("parsing", "timing"))
+        self.under_way = not (self.ended or self._in_error) and not self.seen.isdisjoint(("parsing", "timing"))
 
     def _was_loading(self, message: str) -> bool:
         """Whether the time before this line, which says that a library is loaded, went into nothing else."""
-        if self.finished or self.closed or self.tracker.layer:
+        if self.ended or self.tracker.layer:
             return False
         if "Init CUDA" in message:  # a script may have done anything before it
             return self.stated.tool == "trtexec" and not self.tracker.phase
@@ -248,8 +249,8 @@ class OpenBuild(BuildState):
             self._finish(close=milestone != "reported" or self.finished)
 
     def _on_exit(self, *, passed: bool) -> None:
-        builds = self.begun or "launched" in self.seen or bool(self.stated.command)
-        builds = builds and (self.begun or "--loadEngine" not in self.stated.command)
+        loads = "--loadEngine" in self.stated.command
+        builds = self.begun or (not loads and ("launched" in self.seen or bool(self.stated.command)))
         if passed and "launched" in self.seen and not self.begun:  # such as --help
             return
         if self.finished or (builds and (passed or "in_use" in self.seen)):
@@ -263,14 +264,18 @@ class OpenBuild(BuildState):
         if self.stated.exit_status is None and not self.closed:
             self.stated.exit_status = None if number == "interrupted" else int(number)
         status = self.stated.exit_status
-        if self.finished or self.closed or not self.recognised:
+        if self.ended or not self.recognised:
             return
-        ending = ending_of(status, after_an_error=self._in_error)
-        if ending == "out_of_memory":
+        if status is None or status in _INTERRUPTED:
+            self._fail("stopped")
+        elif status in _KILLED:
             self.stated.signs.setdefault("killed", "it was killed")
-        elif ending == "crashed" and status:
+            self._fail("out_of_memory")
+        elif status < 0 or status in _CRASHED or status >= 0xC0000000:
             self.stated.signs.setdefault("crash", f"signal {-status}" if status < 0 else f"exit status {status}")
-        self._fail(ending)
+            self._fail("crashed")
+        else:
+            self._fail("failed" if status or self._in_error else "stopped")
 
     def _finish(self, *, close: bool) -> None:
         if self.closed and self.ending:
@@ -289,6 +294,6 @@ class OpenBuild(BuildState):
 
     def result_before_the_next(self) -> LoggedBuild:
         """A build that was killed ended before the gap that leads to the next one's first lines."""
-        if self.finished or self.closed:
+        if self.ended:
             return self.result()
         return dataclasses.replace(self._before_gap[1] if self._before_gap else self.result(), known_stopped=True)

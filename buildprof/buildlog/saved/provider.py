@@ -21,10 +21,6 @@ _ENGINE = re.compile(r"(?:build for |[\\/ ])([^\\/ ]{1,400}?)(?:_fp16|_int8|_dla
 _MOST_SESSIONS = 1000
 
 
-def options_in(text: str) -> dict[str, str]:
-    return dict(_OPTION.findall(text))
-
-
 def engine_named_in(message: str) -> str:
     """The subgraph that a line about its build or its cache file names."""
     match = _ENGINE.search(message)
@@ -47,6 +43,6 @@ class ProviderSessions:
             self.ended.append(session)
             session = self.current = ProviderSession()
         if kind == "options":
-            session.options = options_in(text)
+            session.options = dict(_OPTION.findall(text))
         elif session.subgraphs is None:
             session.subgraphs = {"whole": 1, "unused": 0}.get(kind, int(re.split(r"\D", f"0{text[:6]}")[0]))

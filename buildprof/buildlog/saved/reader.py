@@ -91,12 +91,11 @@ class LogReader:
     def read_unfinished(self, line: str) -> None:
         """A last line with no line end may hold half a layer's name."""
         message = LineSplitter().split(line)[2]
-        in_fp16 = message.startswith((grammar.RUNNER, "=====")) and not grammar.split_runner(message)[1]
-        self.read([line[: line.rindex(message)] if in_fp16 else line])
+        is_cut_short = message.startswith((grammar.RUNNER, "=====")) and not grammar.split_runner(message)[1]
+        self.read([line[: line.rindex(message)] if is_cut_short else line])
 
     def _turn_to(self, source: str, lines: list[str], index: int) -> BuildSequence:
         """A new name in the frame is another writer if the old name comes back. Otherwise it may be a line number."""
-        active = self._active
         if known := next((it for it in self._sequences if it.source == source), None):
             self._active = known
         elif len(self._sequences) < _MOST_SOURCES and self._is_another(source, lines, index):
@@ -104,7 +103,7 @@ class LogReader:
             self._active.source = source
             self._sequences.append(self._active)
         elif self._splitter.sure and len(self._sequences) == 1:
-            active.source = source
+            self._active.source = source
             self._renames += 1
         return self._active
 

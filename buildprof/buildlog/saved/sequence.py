@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Callable, Iterator
 
@@ -25,14 +24,14 @@ _OF_TRTEXEC = ("Error[", "Engine set up failed", "Engine built in", "Created eng
 
 
 class BuildSequence:
-    def __init__(self, keep: Callable[[int, LoggedBuild], None], numbers: Iterator[int] | None = None) -> None:
-        self._keep, self._numbers = keep, numbers or itertools.count()
+    def __init__(self, keep: Callable[[int, LoggedBuild], None], numbers: Iterator[int]) -> None:
+        self._keep, self._numbers = keep, numbers
         self.sessions = ProviderSessions()
         self.current = OpenBuild(next(self._numbers), self.sessions.current)
         self.source = ""
         self.loads_engine = False
         self.mixed = ""  # why the lines seem to come from two builds at once
-        self._count = 0
+        self._has_builds = False
         self._cut_off = False  # the build before this one was unfinished when this one began
 
     def read(self, line: str, stamp: str, severity: str, message: str) -> OpenBuild:
@@ -80,7 +79,8 @@ class BuildSequence:
         build = self.current
         if milestone == "exited" and message.startswith("&&&&") and self._cut_off:
             command = message.partition(" # ")[2]
-            if "exited" in build.seen or (command and "***" not in build.stated.command != command):
+            is_another_command = command not in ("", build.stated.command) and "***" not in build.stated.command
+            if "exited" in build.seen or is_another_command:
                 self.mixed = "one ends after the next has begun"
         elif milestone == "total" and self._cut_off and "total" in build.seen:
             self.mixed = "one ends after the next has begun"
@@ -90,11 +90,11 @@ class BuildSequence:
     def _next(self, milestone: str) -> OpenBuild:
         last = self.current
         self.current = OpenBuild(next(self._numbers), self.sessions.current)
-        self._cut_off = not (last.finished or last.closed)
+        self._cut_off = not last.ended
         self.mixed = self.mixed or last.mixed
         if self._is_build(last):
             self._keep(last.number, last.result_before_the_next())
-            self._count += 1
+            self._has_builds = True
         stated = self.current.stated
         if milestone != "launched" and last.stated.tool != "trtexec":  # the same process
             stated.version = last.stated.version
@@ -111,7 +111,7 @@ class BuildSequence:
         if build.begun or ("launched" in build.seen and "exited" not in build.seen):
             return True
         # A few lines of TensorRT's are worth explaining when they are all that there is.
-        return not self._count and bool(build.seen & {"builder", "launched"} or (build.recognised and not runs))
+        return not self._has_builds and bool(build.seen & {"builder", "launched"} or (build.recognised and not runs))
 
     def open_build(self, silence: float) -> list[tuple[int, LoggedBuild]]:
         return [(self.current.number, self.current.result(silence))] if self._is_build(self.current) else []

@@ -21,11 +21,11 @@ _PIECE_BYTES = 1 << 12  # the read that meets the damage in a compressed file gi
 class Lines:
     """Iterates over lists of lines. At the end of the file, `wait` says whether to look for more."""
 
-    def __init__(self, file: io.BufferedReader, wait: Callable[[], bool] | None = None) -> None:
+    def __init__(self, file: io.BufferedReader, wait: Callable[[], bool] = lambda: False) -> None:
         self.unfinished = ""  # what follows the last line end
         self.damaged = False  # a compressed file that was cut short or corrupt
         self.repair = LineRepair()
-        self._file, self._wait = file, wait or (lambda: False)
+        self._file, self._wait = file, wait
 
     def __iter__(self) -> Iterator[list[str]]:
         for text in self._texts():
@@ -43,7 +43,7 @@ class Lines:
                 lines[0] = cleaned(lines[0])
             self.repair.note_width([*lines, cleaned(self.unfinished)] if lines else [])
             yield self.repair.repaired(lines)
-        rest = self.repair.repaired([cleaned(self.unfinished)] * bool(self.unfinished), last=True)
+        rest = self.repair.repaired([cleaned(self.unfinished)] if self.unfinished else [], last=True)
         self.unfinished = rest.pop() if self.unfinished and rest else ""
         yield rest
 

@@ -160,19 +160,14 @@ def _numbers(text: str) -> list[int]:
     return [int(number) for number in re.findall(r"-?[0-9]{1,18}", text)[:32]]
 
 
-@_reads(rf"Formats and tactics selection completed in {_NUMBER} sec")
-def _selection(stated: Stated, seconds: str) -> None:
-    stated.selection_seconds += float(seconds)
-
-
-@_reads(rf"Calibration completed in {_NUMBER} sec")
-def _calibration(stated: Stated, seconds: str) -> None:
-    stated.calibration_seconds += float(seconds)
-
-
-@_reads(rf"Engine generation completed in {_NUMBER} sec")
-def _generation(stated: Stated, seconds: str) -> None:
-    stated.generation_seconds = [*stated.generation_seconds[-9:], float(seconds)]
+@_reads(rf"(Formats and tactics selection|Calibration|Engine generation) completed in {_NUMBER} sec")
+def _duration(stated: Stated, step: str, seconds: str) -> None:
+    if step == "Engine generation":
+        stated.generation_seconds = [*stated.generation_seconds[-9:], float(seconds)]
+    elif step == "Calibration":
+        stated.calibration_seconds += float(seconds)
+    else:
+        stated.selection_seconds += float(seconds)
 
 
 @_reads(r"(Local|Global) timing cache in use|Timing cache disabled")
@@ -251,20 +246,14 @@ def _allocation(stated: Stated, size: str) -> None:
     stated.gpu_oom = stated.gpu_oom or "seen"
 
 
-def _skipped_for_memory(stated: Stated) -> None:
-    """The line is the same whether the workspace or the GPU was too small. Only the one before it tells."""
-    stated.skipped.for_memory += stated.gpu_oom != "counted"
-    stated.skipped.for_gpu_memory += stated.gpu_oom == "seen"
-    stated.gpu_oom = ""
-
-
 def take_provider_options(stated: Stated, options: dict[str, str]) -> None:
     """The settings and shapes among those that onnxruntime's TensorRT provider listed."""
     for name in ("fp16", "bf16", "int8"):
         if options.get(f"trt_{name}_enable") == "1":
             stated.settings[name] = True
-    if size := "".join(map(str, _numbers(options.get("trt_max_workspace_size", ""))[:1])).strip("-").lstrip("0"):
-        stated.settings["workspace_bytes"] = int(size)
+    sizes = _numbers(options.get("trt_max_workspace_size", ""))
+    if sizes and sizes[0]:
+        stated.settings["workspace_bytes"] = abs(sizes[0])
     if options.get("trt_builder_optimization_level") in tuple("01245"):
         _level(stated, options["trt_builder_optimization_level"])
     low, opt, high = (
@@ -286,7 +275,10 @@ def read_statement(stated: Stated, message: str, *, troubled: bool) -> None:
             reader(stated, *found.groups())
     elif "Skipping tactic" in message:
         if _SKIPPED_FOR_MEMORY.search(message):
-            _skipped_for_memory(stated)
+            # The line is the same whether the workspace or the GPU was too small. Only the one before it tells.
+            stated.skipped.for_memory += stated.gpu_oom != "counted"
+            stated.skipped.for_gpu_memory += stated.gpu_oom == "seen"
+            stated.gpu_oom = ""
         elif error := _SKIPPED_FOR_ERROR.search(message):
             stated.skipped.for_errors += 1
             stated.skipped.reason = quotable(error[1])

@@ -1,17 +1,45 @@
-"""What to do about the flags that a tool said it does not know."""
+"""The command that a tool echoed in its log: the settings that it gives, and the flags that the tool rejected."""
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import PureWindowsPath
 
-from buildprof.schema.logs import Stated
+import msgspec
 
-from .settings import command_of
+from buildprof.frontends.command import Command
+from buildprof.frontends.reading import read_command
+from buildprof.schema.logs import Stated
+from buildprof.schema.settings import Settings, settings_from
+from buildprof.schema.shapes import Profile
+from buildprof.util.errors import InputError
 
 _SUCCESSORS = {"--workspace": "--memPoolSize", "--buildOnly": "--skipInference"}  # trtexec 10 dropped the first ones
 _OTHER_NAME = _SUCCESSORS | {new: old for old, new in _SUCCESSORS.items()}
 _MEBIBYTES = re.compile(r"(?:workspace:)?(\d{1,9})(?:M|MB|MiB)?")
+
+
+def settings_of(stated: Stated) -> tuple[Settings, tuple[Profile, ...]]:
+    command = command_of(stated)
+    asked = msgspec.structs.asdict(command.settings) if command else {}
+    # What trtexec printed is what it understood. Polygraphy prints defaults too, such as the whole GPU as workspace.
+    printed = {} if command and stated.tool == "polygraphy" else stated.settings
+    profiles = tuple(profile for _, profile in sorted(stated.profiles.items()))
+    return settings_from({**asked, **printed}), (command.profiles if command else ()) or profiles
+
+
+def command_of(stated: Stated) -> Command | None:
+    banner = "&&&& RUNNING TensorRT.trtexec # " if stated.tool == "trtexec" else ""
+    return _read(banner + stated.command, stated.version) if stated.command else None
+
+
+@functools.lru_cache(maxsize=32)
+def _read(text: str, version: str | None) -> Command | None:
+    try:
+        return read_command(text, version)
+    except InputError:  # a sample program prints the same banner
+        return None
 
 
 def advice_on_flags(stated: Stated) -> str:
@@ -37,5 +65,6 @@ def trtexec_words(stated: Stated) -> list[str]:
         if flag not in stated.rejected_flags:
             words += [argument] if argument.startswith(f"{flag}=") else argument.split()
         elif other and other not in stated.command and (size or not value):
-            words.append(f"{other}={'workspace:' * (flag == '--workspace')}{size[1]}" if size else other)
+            pool = "workspace:" if flag == "--workspace" else ""
+            words.append(f"{other}={pool}{size[1]}" if size else other)
     return words
