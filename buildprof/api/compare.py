@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
 from pathlib import Path
 from typing import Any
 
 from buildprof.report.comparison import Side, comparison_data
 from buildprof.store.run_folder import RunFolder
 from buildprof.util.errors import InputError
+from buildprof.util.files import StrPath
 
 from .log.entry import run_from_log
 from .report import open_run
@@ -17,9 +17,7 @@ from .report import open_run
 _FILES_OF_A_RUN = ("report.json", "report.html", "report.md", "recipe.json")
 
 
-def compare(
-    a: str | os.PathLike[str], b: str | os.PathLike[str], *, fail_over: str | float | None = None
-) -> dict[str, Any]:
+def compare(a: StrPath, b: StrPath, *, fail_over: str | float | None = None) -> dict[str, Any]:
     """What `buildprof compare --json` prints. Each of `a` and `b` is a run folder or a build log."""
     limit = None if fail_over is None else _ratio(fail_over)
     before, after = _side(Path(a)), _side(Path(b))
@@ -45,7 +43,7 @@ def _side(path: Path) -> Side:
         run = open_run(RunFolder(path if path.is_dir() else path.parent))
     else:
         run = run_from_log(path)
-    return Side.of(str(path), run.without_secrets())
+    return Side(str(path), run.without_secrets())
 
 
 def _check_can_guard(a: Side, b: Side, limit: float) -> None:

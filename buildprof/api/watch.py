@@ -46,9 +46,9 @@ def made_verbose(command: Sequence[str]) -> list[str] | None:
         runs = not index or launched or words[index - 1 : index] == ["-m"]
         if not (runs and tool in _TOOLS and rest):
             continue
-        given = sum(len(it) - 1 if re.fullmatch("-v+", it) else it == "--verbose" for it in rest)
+        given = rest.count("--verbose") + sum(it.count("v") for it in rest if re.fullmatch("-v+", it))
         if tool != "polygraphy" and rest[0].startswith("-"):
-            return words + ["--verbose"] * (not given)
+            return words if given else [*words, "--verbose"]
         if rest[0] in ("run", "convert"):  # the first shows only Polygraphy's own lines
             return words + ["--verbose"] * (2 - given)
     return None
@@ -66,9 +66,8 @@ class WatchedLog:
 
     def add(self, stream: int, data: bytes) -> None:
         """No data: the stream has ended."""
-        *lines, rest = _LINE_END.split(
-            self._unfinished.get(stream, b"") + (data.replace(b"\0", b"") if data else b"\n")
-        )
+        data = data.replace(b"\0", b"") if data else b"\n"
+        *lines, rest = _LINE_END.split(self._unfinished.get(stream, b"") + data)
         self._unfinished[stream] = rest[:LONGEST_LINE]
         if text := b"\n".join(filter(None, lines)).decode(errors="replace"):
             with self._lock:

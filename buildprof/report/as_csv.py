@@ -22,9 +22,8 @@ def layers_csv(run: Run) -> str:
     for number, trial in sorted(run.trials.items()):
         for it in trial.result.timeline.layers if trial.start.role != "probe" else ():
             label, name, nodes = map(_inert, (trial.start.label, it.name, " | ".join(it.nodes)))
-            writer.writerow(
-                (number, label, name, it.work, it.seconds, basis_of(it), it.blocks, it.tactics, it.formats, nodes)
-            )
+            counts = (it.blocks, it.tactics, it.formats)
+            writer.writerow((number, label, name, it.work, it.seconds, basis_of(it), *counts, nodes))
     return text.getvalue()
 
 

@@ -15,37 +15,38 @@ SCHEMA = 1
 _LAYERS_PER_TRIAL = 50
 
 
+def as_json_data(data: dict[str, Any]) -> dict[str, Any]:
+    """With only the types that a reader of the JSON would get."""
+    return dict(msgspec.json.decode(msgspec.json.encode(data)))
+
+
 def report_data(run: Run, summary: Summary) -> dict[str, Any]:
     start = run.start
-    data: dict[str, Any] = msgspec.json.decode(
-        msgspec.json.encode(
-            {
-                "schema": SCHEMA,
-                "command": start.command,
-                "outcome": run.outcome,
-                "summary": summary.headline,
-                "buildprof": start.buildprof,
-                "started": start.started,
-                "seconds": run.seconds,
-                "wait_seconds": round(run.waited, 3) if run.delivery else None,
-                "budget_seconds": start.budget,
-                "deadline_seconds": start.deadline,
-                "jobs": start.jobs,
-                "model": start.model,
-                "builder": start.builder,
-                "settings": start.settings,
-                "profiles": start.profiles,
-                "preparation": [_fields(step) for step in run.preparation],
-                "trials": [_trial(trial) for _, trial in sorted(run.trials.items())],
-                "skipped": [_fields(step) for step in run.skipped],
-                "result": run.delivery and msgspec.structs.replace(run.delivery, check=check_of(run.delivery)),
-                "checks": run.checks,
-                "bottleneck": run.bottleneck,
-                "findings": by_importance(run.findings),
-            }
-        )
-    )
-    return data
+    data = {
+        "schema": SCHEMA,
+        "command": start.command,
+        "outcome": run.outcome,
+        "summary": summary.headline,
+        "buildprof": start.buildprof,
+        "started": start.started,
+        "seconds": run.seconds,
+        "wait_seconds": round(run.waited, 3) if run.delivery else None,
+        "budget_seconds": start.budget,
+        "deadline_seconds": start.deadline,
+        "jobs": start.jobs,
+        "model": start.model,
+        "builder": start.builder,
+        "settings": start.settings,
+        "profiles": start.profiles,
+        "preparation": [_fields(step) for step in run.preparation],
+        "trials": [_trial(trial) for _, trial in sorted(run.trials.items())],
+        "skipped": [_fields(step) for step in run.skipped],
+        "result": run.delivery and msgspec.structs.replace(run.delivery, check=check_of(run.delivery)),
+        "checks": run.checks,
+        "bottleneck": run.bottleneck,
+        "findings": by_importance(run.findings),
+    }
+    return as_json_data(data)
 
 
 def _fields(event: msgspec.Struct) -> dict[str, Any]:

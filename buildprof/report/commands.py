@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 
 from buildprof.frontends.command import Command
 from buildprof.frontends.differences import Difference, differences
@@ -15,7 +13,8 @@ from buildprof.frontends.versions import dotted
 from buildprof.schema.settings import Settings, describe
 from buildprof.schema.shapes import Profile
 
-from .terminal import finding_line, plain
+from .summary import by_importance
+from .terminal import finding_line, indented, plain, table
 
 _NAMES = {
     "polygraphy": "Polygraphy",
@@ -23,14 +22,15 @@ _NAMES = {
     "onnxruntime": "onnxruntime's TensorRT provider",
 }
 _BASES = {"stated": "", "flags": ", going by its flags", "assumed": " (for another, give --tensorrt)"}
-_SEVERITIES = ("error", "warning", "note")
 
 
 def print_commands(console: Console, commands: Sequence[Command]) -> None:
-    for command, title in zip(commands, ("First: ", "\nSecond: ") if len(commands) == 2 else ("",), strict=True):
-        _print_command(console, command, title)
     if len(commands) == 2:
+        _print_command(console, commands[0], "First: ")
+        _print_command(console, commands[1], "\nSecond: ")
         _print_differences(console, differences(*commands))
+    else:
+        _print_command(console, commands[0], "")
 
 
 def _print_command(console: Console, command: Command, title: str) -> None:
@@ -45,13 +45,14 @@ def _print_command(console: Console, command: Command, title: str) -> None:
     }
     if command.tool == "onnxruntime":
         del facts["Engine"]
-    _print_rows(console, (), facts.items())
+    _print_rows(console, ("", ""), facts.items())
     console.print()
     notes = ((it.flag, it.effect, it.note if it.effect != "unsupported" else "see below") for it in command.flags)
-    _print_rows(console, ("Flag", "Effect", "Meaning"), notes)
+    if command.flags:
+        _print_rows(console, ("Flag", "Effect", "Meaning"), notes)
     if command.findings:
         console.print()
-    for finding in sorted(command.findings, key=lambda it: _SEVERITIES.index(it.severity)):
+    for finding in by_importance(command.findings):
         console.print(finding_line(finding))
 
 
@@ -68,14 +69,12 @@ def _print_differences(console: Console, found: Sequence[Difference]) -> None:
 
 
 def _print_rows(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    cells = [[plain(cell) for cell in row] for row in rows]
-    table = Table(box=None, show_header=bool(header), pad_edge=False)
-    for index in range(len(cells[0]) if cells else 0):
-        longest_word = max(len(word) for row in cells for word in (*row[index].plain.split(), ""))
-        table.add_column(header[index] if header else "", overflow="fold", min_width=min(longest_word, 24))
-    for row in cells:
-        table.add_row(*row)
-    console.print(Padding(table, (0, 0, 0, 2), expand=False))
+    """Columns are wide enough that flags and names are seldom broken."""
+    grid = table(header, rows)
+    for column in grid.columns:
+        words = (word for cell in column.cells for word in str(cell).split())
+        column.min_width = min(max(map(len, words), default=0), 24)
+    console.print(indented(grid))
 
 
 def _shapes(profiles: Sequence[Profile]) -> str:

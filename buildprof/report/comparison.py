@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from rich.console import Console
-from rich.table import Table
 
 from buildprof.schema.run import Run
-from buildprof.schema.settings import Settings
 from buildprof.schema.timeline import WORK_NAMES
-from buildprof.schema.trials import TrialResult
-from buildprof.util.units import Basis, figure, format_seconds, shortened
+from buildprof.util.units import figure, format_seconds, shortened
 
-from .phrases import basis_of, format_latency
-from .terminal import plain
+from .as_json import as_json_data
+from .phrases import format_latency
+from .terminal import plain, table
 
 SCHEMA = 1
 _LAYERS_KEPT, _ROWS_SHOWN = 50, 8
@@ -26,33 +22,26 @@ _LEAST_CHANGE_SHOWN = 0.005  # of the longer build
 _ROOM_FOR_FIGURES = 32
 
 
-@dataclass(frozen=True)
 class Side:
     """The builds that stand for a run: those delivered, or else the one that missed. Of a log, all of them."""
 
-    name: str
-    run: Run
-    builds: list[TrialResult]
-    settings: Settings
-    seconds: float | None
-    basis: Basis
-    built: bool
-
-    @staticmethod
-    def of(name: str, run: Run) -> Side:
+    def __init__(self, name: str, run: Run) -> None:
+        self.name, self.run = name, run
         if delivery := run.delivery:
             compiles = dict.fromkeys(piece.trial for piece in delivery.pieces)  # the twins of a block share one
-            builds = [run.trials[number].result for number in compiles if number in run.trials]
-            return Side(name, run, builds, delivery.settings, delivery.build_seconds, delivery.basis, built=True)
-        builds = [it.result for _, it in sorted(run.trials.items()) if it.start.role != "probe"]
-        from_log = run.start.command == "log"
-        builds = builds if from_log else builds[:1]
-        built = from_log and all(it.built for it in builds)
-        # A build that broke says nothing of how long it would have taken.
-        timed = all(it.built or it.cut_short for it in builds)
-        seconds = round(sum(it.seconds for it in builds), 3) if timed else 0
-        basis: Basis = "lower_bound" if any(basis_of(it) == "lower_bound" for it in builds) else "measured"
-        return Side(name, run, builds, run.start.settings, seconds or None, basis, built)
+            self.builds = [run.trials[number].result for number in compiles if number in run.trials]
+            self.settings, self.built = delivery.settings, True
+            self.seconds: float | None = delivery.build_seconds
+            self.basis = delivery.basis
+        else:
+            builds = [it.result for _, it in sorted(run.trials.items()) if it.start.role != "probe"]
+            from_log = run.start.command == "log"
+            self.builds = builds if from_log else builds[:1]
+            self.settings, self.built = run.start.settings, from_log and all(it.built for it in self.builds)
+            # A build that broke says nothing of how long it would have taken.
+            timed = all(it.built or it.cut_short for it in self.builds)
+            self.seconds = (round(sum(it.seconds for it in self.builds), 3) or None) if timed else None
+            self.basis = "lower_bound" if any(it.cut_short for it in self.builds) else "measured"
 
     def facts(self) -> dict[str, Any]:
         """What could explain a change, where it is known."""
@@ -88,7 +77,7 @@ def comparison_data(a: Side, b: Side, fail_over: float | None) -> dict[str, Any]
         "work": _changes(*work),
         "layers": _changes(*layers)[:_LAYERS_KEPT],
     }
-    return dict(msgspec.json.decode(msgspec.json.encode(data)))
+    return as_json_data(data)
 
 
 def _side_data(side: Side) -> dict[str, Any]:
@@ -122,17 +111,11 @@ def print_comparison(console: Console, data: dict[str, Any]) -> None:
     room = max(20, console.width - _ROOM_FOR_FIGURES)
     for heads, rows in (
         (("What differs", "A", "B"), differences),
-        (("Kind of work", "A", "B", "Change"), list(_rows(work, least, room))),
-        (("Layer", "A", "B", "Change"), list(_rows(data["layers"], least, room))),
+        (("Kind of work", ">A", ">B", ">Change"), list(_rows(work, least, room))),
+        (("Layer", ">A", ">B", ">Change"), list(_rows(data["layers"], least, room))),
     ):
         if rows:
-            table = Table(box=None, pad_edge=False)
-            for index, head in enumerate(heads):
-                numeric = index > 0 and len(heads) > 3
-                table.add_column(head, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
-            for row in rows:
-                table.add_row(*map(plain, row))
-            console.print("", table)
+            console.print("", table(heads, rows))
     if data["passed"] is not None:
         limit = f"--fail-over {data['fail_over']:g}"
         why = f"the ratio is {data['ratio']:.3f}" if data["b"]["built"] else "B has no engine"
@@ -143,7 +126,7 @@ def print_comparison(console: Console, data: dict[str, Any]) -> None:
 def _describe(side: dict[str, Any]) -> str:
     took = figure(side["seconds"], side["basis"]) if side["seconds"] else ""
     if not side["built"]:
-        return "no engine" + (took and f", {took}")
+        return f"no engine, {took}" if took else "no engine"
     latency = f", runs in {format_latency(side['latency_ms'])}" if side["latency_ms"] else ""
     return (f"built in {took}" if took else "built, in an unknown time") + latency
 
@@ -169,4 +152,4 @@ def _rows(changes: list[dict[str, Any]], least: float, room: int) -> Iterator[tu
     for it in changes[:_ROWS_SHOWN]:
         if abs(change := it["b"] - it["a"]) > least:
             times = (format_seconds(it[letter]) if it[letter] else "-" for letter in "ab")
-            yield shortened(it["name"], room), *times, "+-"[change < 0] + format_seconds(abs(change))
+            yield shortened(it["name"], room), *times, ("-" if change < 0 else "+") + format_seconds(abs(change))

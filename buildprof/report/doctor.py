@@ -35,7 +35,8 @@ def _builder_lines(builder: FoundBuilder, *, default: bool) -> Iterator[str]:
     name = _NAMES[builder.kind]
     if builder.works:
         place = f"for {', '.join(builder.targets)}" if builder.targets else f"on {builder.gpu}"
-        yield f"{name} {builder.version}: builds {place}, in Python {builder.python}{' (the default)' * default}"
+        mark = " (the default)" if default else ""
+        yield f"{name} {builder.version}: builds {place}, in Python {builder.python}{mark}"
         yield "  Its engines can run here." if builder.runs_engines else f"  Its engines cannot run: {builder.problem}."
     else:
         yield f"{name}: not usable"

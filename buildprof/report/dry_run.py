@@ -13,24 +13,23 @@ from buildprof.util.units import counted, format_seconds
 
 def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"{plan['model']} ({counted(plan['nodes'], 'node')}) with {plan['builder']}"
-    budget, deadline = (
-        f"{it} {format_seconds(seconds)}" if (seconds := plan[f"{it}_seconds"]) else f"no {it}"
-        for it in ("budget", "deadline")
-    )
-    yield f"{budget.capitalize()}, {deadline}, {counted(plan['jobs'], 'job')}"
+    budget = f"Budget {format_seconds(plan['budget_seconds'])}" if plan["budget_seconds"] else "No budget"
+    deadline = f"deadline {format_seconds(plan['deadline_seconds'])}" if plan["deadline_seconds"] else "no deadline"
+    yield f"{budget}, {deadline}, {counted(plan['jobs'], 'job')}"
     for profile in plan["profiles"]:
         yield "Shapes: " + "; ".join(f"{name} {msgspec.convert(shape, ShapeRange)}" for name, shape in profile.items())
     for finding in plan["findings"]:
         yield f"{finding['severity'].capitalize()}: {finding['message']}"
     yield "\nSteps, the best engine first:"
     for number, step in enumerate(plan["steps"], 1):
-        what = step["does"] + (step["changes"] and f" with {step['changes']}")
+        what = f"{step['does']} with {step['changes']}" if step["changes"] else step["does"]
         if step["concedes"]:
             what += f" (a change of {step['concedes']}: only offered, unless you give --allow {step['concedes']})"
         when = f", if the time went into: {', '.join(step['reaches'])}" if step["reaches"] else ""
         if list(step["reaches"]) == ["gpu_memory"]:
             when = ", if GPU memory ran out"
-        when += " (only with --budget, or if your own build breaks)" * step["needs_a_budget"]
+        if step["needs_a_budget"]:
+            when += " (only with --budget, or if your own build breaks)"
         yield f"  {number}. {step['name']}: " + (f"skipped, as {step['skipped']}" if step["skipped"] else what + when)
     if plan["cannot_split"]:
         yield f"\nThe model cannot be split: {plan['cannot_split']}."

@@ -20,7 +20,7 @@ from buildprof.util.units import counted, figure, format_bytes, format_seconds, 
 from . import phrases
 from .page import charts
 from .page.builds import close_looks
-from .page.model_map import model_map
+from .page.model_map import ModelMap
 from .page.schedule import schedule
 from .page.subgraph import drawing_of
 from .summary import ADVICE_ON_A_CULPRIT, Summary, by_importance, time_as_given
@@ -31,28 +31,25 @@ _SCRIPTS = ("page.js", "flame.js")
 def render_html(run: Run, summary: Summary) -> str:
     script = "".join((files("buildprof.report") / "templates" / name).read_text("utf-8") for name in _SCRIPTS)
     sketches = run.outline.sketches if run.outline else ()
-    page = (
-        _environment()
-        .get_template("report.html")
-        .render(
-            run=run,
-            start=run.start,
-            from_log=run.start.command == "log",
-            summary=summary,
-            findings=by_importance(sorted(run.findings, key=lambda it: it.code != ADVICE_ON_A_CULPRIT)),
-            as_given=time_as_given(run),
-            settings=describe(run.start.settings.changes_from(Settings())),
-            schedule=schedule(run),
-            twins=_twins(run),
-            builds=close_looks(run),
-            map=model_map(run.outline) if run.outline and run.outline.cells else None,
-            drawings={sketch.region: drawing_of(sketch) for sketch in sketches},
-            growth_charts=[charts.growth_chart(region) for region in run.bottleneck.regions],
-            latency_chart=charts.latency_chart(run),
-            # The page's policy lets this script run, and no other.
-            script=Markup(script),
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
+    template = _environment().get_template("report.html")
+    page = template.render(
+        run=run,
+        start=run.start,
+        from_log=run.start.command == "log",
+        summary=summary,
+        findings=by_importance(sorted(run.findings, key=lambda it: it.code != ADVICE_ON_A_CULPRIT)),
+        as_given=time_as_given(run),
+        settings=describe(run.start.settings.changes_from(Settings())),
+        schedule=schedule(run),
+        twins=_twins(run),
+        builds=close_looks(run),
+        map=ModelMap(run.outline) if run.outline and run.outline.cells else None,
+        drawings={sketch.region: drawing_of(sketch) for sketch in sketches},
+        growth_charts=[charts.growth_chart(region) for region in run.bottleneck.regions],
+        latency_chart=charts.latency_chart(run),
+        # The page's policy lets this script run, and no other.
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     return phrases.printable(page).lstrip()
 
@@ -67,11 +64,8 @@ def _twins(run: Run) -> list[list[DeliveredPiece]]:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("buildprof.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
+    loader = jinja2.PackageLoader("buildprof.report")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(
         seconds=format_seconds,
         bytes=format_bytes,
@@ -90,5 +84,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _compact(count: int) -> str:
-    unit, size = next(it for it in ((" B", 1e9), (" M", 1e6), (" k", 1e3), ("", 1)) if count >= it[1] or not it[0])
-    return f"{count / size:.1f}".removesuffix(".0") + unit
+    for unit, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f}".removesuffix(".0") + f" {unit}"
+    return str(count)

@@ -7,14 +7,13 @@ from typing import Any
 
 import msgspec
 from rich.console import Console
-from rich.table import Table
 
 from buildprof.schema.bindings import Binding, describe_shape
 from buildprof.schema.findings import Finding
 from buildprof.schema.shapes import format_dims
 from buildprof.util.units import counted, format_bytes, listed
 
-from .terminal import finding_line, plain
+from .terminal import finding_line, indented, plain, table
 
 Report = dict[str, Any]
 _ROWS = 15
@@ -48,35 +47,21 @@ class _Printer:
     def _say(self, text: str = "", style: str = "") -> None:
         self._console.print(plain(text, style), soft_wrap=True)
 
-    def _table(self, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        """A heading that starts with `>` is of a column of numbers."""
-        table = Table(box=None, show_header=any(headings), padding=(0, 0, 0, 2))
-        for heading in headings:
-            number = heading.startswith(">")
-            table.add_column(
-                heading.lstrip(">"), justify="right" if number else "left", overflow="fold", no_wrap=number
-            )
-        for row in rows:
-            table.add_row(*map(plain, row))
-        self._console.print(table)
-
-    def _largest(self, headings: Sequence[str], rows: list[tuple[float, Sequence[str]]]) -> None:
+    def _largest(self, headings: Sequence[str], rows: Sequence[tuple[float, Sequence[str]]]) -> None:
         """Each row comes with its size. Unless all are wanted, the largest are shown, still in order."""
         ranked = sorted((index for index, row in enumerate(rows) if row[0]), key=lambda index: -rows[index][0])
         shown = range(len(rows)) if self._every_layer else sorted(ranked[:_ROWS])
         if shown:
             self._say()
-            self._table(headings, (rows[index][1] for index in shown))
+            self._console.print(indented(table(headings, (rows[index][1] for index in shown))))
             if len(rows) > len(shown):
                 self._say(f"  and {len(rows) - len(shown):,} smaller; --all lists them", "dim")
         self._say()
 
     def _bindings(self, bindings: list[Report]) -> None:
-        rows = [
-            (it.mode or "binding", it.name, it.dtype or "", _shape(it))
-            for it in msgspec.convert(bindings, list[Binding])
-        ]
-        self._table([""] * 4, rows)
+        typed = msgspec.convert(bindings, list[Binding])
+        rows = ((it.mode or "binding", it.name, it.dtype or "", _shape(it)) for it in typed)
+        self._console.print(indented(table([""] * 4, rows)))
 
     def model(self, report: Report) -> None:
         self._say(f"Model {report['model']}", "bold")
@@ -86,15 +71,14 @@ class _Printer:
         if report["flops"] is not None:
             least = "At least " if report["flops_basis"] == "lower_bound" else ""
             shapes = listed([f"{name}:{format_dims(dims)}" for name, dims in report["shapes"].items()])
-            self._say(f"  {least}{_scaled(report['flops'])}FLOPs{shapes and ' at '}{shapes} (a multiply-add is two)")
+            at_shapes = f" at {shapes}" if shapes else ""
+            self._say(f"  {least}{_scaled(report['flops'])}FLOPs{at_shapes} (a multiply-add is two)")
         self._bindings(report["inputs"] + report["outputs"])
-        rows: list[tuple[float, Sequence[str]]] = [
-            (
-                it["parameters"] / (report["parameters"] or 1) + (it["flops"] or 0) / (report["flops"] or 1),
-                (it["name"], it["op_type"], _count(it["parameters"]), format_bytes(it["bytes"]), _flops(it["flops"])),
-            )
-            for it in report["layers"]
-        ]
+        rows = []
+        for it in report["layers"]:
+            share = it["parameters"] / (report["parameters"] or 1) + (it["flops"] or 0) / (report["flops"] or 1)
+            figures = (_count(it["parameters"]), format_bytes(it["bytes"]), _flops(it["flops"]))
+            rows.append((share, (it["name"], it["op_type"], *figures)))
         self._largest(("node", "op", ">parameters", ">size", ">FLOPs"), rows)
 
     def engine(self, report: Report) -> None:
@@ -115,7 +99,7 @@ class _Printer:
         if report["comparison"]:
             self._comparison(report["comparison"], report["parameters"])
             return
-        rows: list[tuple[float, Sequence[str]]] = [
+        rows = [
             (it["parameters"] or 0, (it["name"], it["type"] or "", it["precision"] or "", _count(it["parameters"])))
             for it in engine["layers"]
         ]
@@ -132,19 +116,12 @@ class _Printer:
         for key, words in parts.items():
             if comparison[key]:
                 self._say(f"    {comparison[key]:,} ({comparison[key] / total:.1%}) are {words}")
-        rows: list[tuple[float, Sequence[str]]] = [
-            (
-                max(it["model_parameters"], it["engine_parameters"] or 0),
-                (
-                    _layer_name(it["layers"]),
-                    _count(it["model_parameters"]),
-                    _count(it["engine_parameters"]),
-                    it["precision"] or "",
-                    ", ".join(it["reasons"]).replace("_", " "),
-                ),
-            )
-            for it in comparison["layers"]
-        ]
+        rows = []
+        for it in comparison["layers"]:
+            in_model, in_engine = it["model_parameters"], it["engine_parameters"]
+            reasons = ", ".join(it["reasons"]).replace("_", " ")
+            cells = (_layer_name(it["layers"]), _count(in_model), _count(in_engine), it["precision"] or "", reasons)
+            rows.append((max(in_model, in_engine or 0), cells))
         self._largest(("layer", ">model", ">engine", "precision", "differences"), rows)
 
 
@@ -159,14 +136,14 @@ def _engine_facts(engine: Report) -> Iterable[str]:
     if engine["layers"]:
         yield counted(len(engine["layers"]), "layer")
     if engine["wrapper"] == "ultralytics":
-        yield from (
-            f"{key} {engine['metadata'][key]}" for key in ("task", "imgsz", "batch") if key in engine["metadata"]
-        )
+        metadata = engine["metadata"]
+        yield from (f"{key} {metadata[key]}" for key in ("task", "imgsz", "batch") if key in metadata)
 
 
 def _binding_verdict(check: Report) -> str:
     problems = [f"{key}: {listed(check[key])}" for key in ("missing", "extra", "retyped", "reshaped") if check[key]]
-    problems += ["reordered"] * check["reordered"]
+    if check["reordered"]:
+        problems.append("reordered")
     return f"Bindings differ from the model's ({'; '.join(problems)})" if problems else "Bindings match the model's"
 
 

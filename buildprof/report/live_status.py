@@ -71,7 +71,7 @@ class Footer:
 
     def close(self) -> None:
         with self._lock:
-            _write(2, self._erased() + os.linesep.encode() * self._mid_line)
+            _write(2, self._erased() + (os.linesep.encode() if self._mid_line else b""))
             self._line, self._mid_line = b"", False
 
     def _erased(self) -> bytes:

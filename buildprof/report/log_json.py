@@ -9,6 +9,7 @@ import msgspec
 from buildprof.schema.logs import ExplainedBuild, LogAccount
 from buildprof.util.secrets import masked
 
+from .as_json import as_json_data
 from .phrases import forecast_data
 from .summary import by_importance
 
@@ -19,11 +20,10 @@ def log_data(account: LogAccount) -> dict[str, Any]:
     data = {
         "schema": SCHEMA,
         "builds": [_build(build) for build in account.builds],
-        "findings": by_importance(list(account.findings)),
+        "findings": by_importance(account.findings),
         "next_command": account.next_command or None,
     }
-    plain: dict[str, Any] = masked(msgspec.json.decode(msgspec.json.encode(data)))
-    return plain
+    return dict(masked(as_json_data(data)))
 
 
 def _build(explained: ExplainedBuild) -> dict[str, Any]:

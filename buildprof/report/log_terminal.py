@@ -10,7 +10,7 @@ from rich.text import Text
 from buildprof.schema.logs import ExplainedBuild, LogAccount, LoggedBinding, LoggedBuild
 from buildprof.schema.settings import Settings, describe
 from buildprof.schema.shapes import format_dims
-from buildprof.schema.timeline import WORK_NAMES, LayerTime
+from buildprof.schema.timeline import WORK_NAMES, LayerTime, Phase
 from buildprof.util.units import counted, figure, format_bytes, format_seconds, listed, shortened
 
 from .phrases import STATUS_WORDS, cached_kernels
@@ -28,17 +28,16 @@ _TOOLS = {"trtexec": "trtexec", "polygraphy": "Polygraphy", "onnxruntime": "onnx
 def print_account(console: Console, account: LogAccount) -> None:
     lines: list[Text] = []
     for build in account.builds:
-        number = f"Build {build.result.number}: " * (len(account.builds) > 1)
+        number = f"Build {build.result.number}: " if len(account.builds) > 1 else ""
         lines.append(_headline(number, build.logged))
         if len(account.builds) <= _BUILDS_IN_FULL or build is account.focus:
             lines += [*_details(build), Text()]
     if lines[-1].plain:
         lines.append(Text())
-    lines += map(finding_line, by_importance(list(account.findings)))
+    lines += map(finding_line, by_importance(account.findings))
     if account.next_command:
         lines += [plain(account.next_step), plain(f"  {account.next_command}", "cyan")]
-    for line in lines:
-        console.print(line, soft_wrap=True)
+    console.print(*lines, sep="\n", soft_wrap=True)
 
 
 def _headline(number: str, build: LoggedBuild) -> Text:
@@ -50,13 +49,11 @@ def _headline(number: str, build: LoggedBuild) -> Text:
     untold = build.seconds is None or (build.partial and not build.seconds)
     took = "" if untold else f" {'in' if build.finished else 'after'} {time_taken}"
     took = took.replace("0.00 s", "under a second")
-    builder = f"TensorRT{'-RTX' * stated.rtx} {stated.version or 'of unstated version'}"
+    builder = f"{'TensorRT-RTX' if stated.rtx else 'TensorRT'} {stated.version or 'of unstated version'}"
     where = f", on {stated.gpu}" if stated.gpu else ""
     colour = "green" if build.finished else "yellow" if build.status == "stopped" else "red"
-    text = f"{number}{outcome}{took}"
-    return plain(text[0].upper() + text[1:], f"bold {colour}") + plain(
-        f" ({builder}, through {_TOOLS[stated.tool]}{where})"
-    )
+    ending = plain(f"{number}{outcome}{took}" if number else f"{outcome.capitalize()}{took}", f"bold {colour}")
+    return ending + plain(f" ({builder}, through {_TOOLS[stated.tool]}{where})")
 
 
 def _details(explained: ExplainedBuild) -> Iterator[Text]:
@@ -83,19 +80,15 @@ def _details(explained: ExplainedBuild) -> Iterator[Text]:
             yield plain(f"  {name:<13}", "dim") + plain(value)
     least = max(0.001, (build.seconds or 0) / 200)
     phases = [phase for phase in timeline.phases if phase.seconds >= least][:_PHASES_SHOWN]
-    yield from _table(
-        "Phases", [(it.seconds, "  " * it.depth + it.name + " (unfinished)" * (not it.finished)) for it in phases]
-    )
+    yield from _table("Phases", [(it.seconds, _phase(it)) for it in phases])
     work = sorted(((seconds, _WORK_NAMES[kind]) for kind, seconds in build.work.items()), reverse=True)
     yield from _table("Kinds of work", [row for row in work if row[0] >= least])
     if build.layers_timed:
-        yield from _table(
-            "Slowest layers", [(it.seconds, _layer(it)) for it in timeline.layers[:_LAYERS_SHOWN] if it.seconds]
-        )
+        layers = timeline.layers[:_LAYERS_SHOWN]
+        yield from _table("Slowest layers", [(it.seconds, _layer(it)) for it in layers if it.seconds])
         ops = [op for op in explained.bottleneck.ops if op.seconds >= least and op.op_type != "(unnamed layer)"]
-        yield from _table(
-            "Slowest op types", [(op.seconds, f"{op.op_type} x{op.count}") for op in ops[:5]] * (len(ops) > 1)
-        )
+        if len(ops) > 1:
+            yield from _table("Slowest op types", [(op.seconds, f"{op.op_type} x{op.count}") for op in ops[:5]])
     elif timeline.layers:
         yield plain("  Layers with the most tactics", "bold")
         for layer in sorted(timeline.layers, key=lambda it: -it.tactics)[:_LAYERS_SHOWN]:
@@ -109,6 +102,10 @@ def _table(title: str, rows: list[tuple[float, str]]) -> Iterator[Text]:
         yield plain(f"  {title}", "bold")
     for seconds, text in rows:
         yield plain(f"  {format_seconds(seconds):>10}  {text}")
+
+
+def _phase(phase: Phase) -> str:
+    return "  " * phase.depth + (phase.name if phase.finished else f"{phase.name} (unfinished)")
 
 
 def _layer(layer: LayerTime) -> str:
@@ -136,5 +133,5 @@ def _bindings(build: LoggedBuild) -> str:
 def _cache(build: LoggedBuild) -> str:
     cache = build.timeline.cache
     counts = {"entries loaded": cache.loaded, "hits": cache.hits, "entries added": cache.added}
-    parts = [build.stated.cache_mode, "rejected" * cache.rejected, *cached_kernels(cache)]
+    parts = [build.stated.cache_mode, "rejected" if cache.rejected else "", *cached_kernels(cache)]
     return ", ".join(filter(None, [*parts, *(f"{it:,} {name}" for name, it in counts.items() if it is not None)]))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from buildprof.schema.run import Run
 from buildprof.schema.settings import Settings, describe
-from buildprof.util.units import counted, figure, format_bytes, format_seconds, shortened
+from buildprof.util.units import counted, figure, format_bytes, format_seconds, listed, shortened
 
 from .phrases import CHECK_WORDS, basis_of, change_of, describe_error, format_latency, printable, status_of, time_of
 from .summary import Summary, by_importance
@@ -29,8 +29,7 @@ def _answers(run: Run, summary: Summary) -> Iterator[str]:
     answers = {summary.question: summary.cause, "What was done": summary.cure, "Cost": summary.cost}
     lines = [f"- **{question}:** {_text(answer)}" for question, answer in answers.items() if answer]
     if nodes := run.bottleneck.nodes:
-        more = f" and {len(nodes) - _MOST_ROWS:,} more" if len(nodes) > _MOST_ROWS else ""
-        lines.insert(1, f"- **Nodes:** {', '.join(map(_code, nodes[:_MOST_ROWS]))}{more}")
+        lines.insert(1, f"- **Nodes:** {listed([_code(node) for node in nodes], _MOST_ROWS)}")
     if summary.sources:
         lines.insert(1, f"- **Source:** {'; '.join(map(_code, summary.sources))}")
     if summary.check:
@@ -44,44 +43,37 @@ def _answers(run: Run, summary: Summary) -> Iterator[str]:
 
 
 def _tables(run: Run) -> Iterator[str]:
-    costs = run.bottleneck.costs[:_MOST_ROWS] if any(it.nodes for it in run.bottleneck.costs) else ()
-    yield _table(
-        ("What", "Build time"), ((_text(it.what), figure(it.seconds, it.basis, it.low, it.high)) for it in costs)
-    )
-    ops = () if run.bottleneck.regions else run.bottleneck.ops[:_MOST_ROWS]
-    yield _table(
-        ("Op type", "Count", "Build time"),
-        ((_text(it.op_type), f"{it.count:,}", figure(it.seconds, it.basis)) for it in ops),
-    )
-    layers = run.explained.result.timeline.layers[:_MOST_ROWS] if run.explained else ()
-    yield _table(
-        ("Layer", "Build time"),
-        ((_code(it.name).replace("|", "\\|"), figure(it.seconds, basis_of(it))) for it in layers if it.seconds),
-    )
-    builds = [it for _, it in sorted(run.trials.items()) if it.start.role in ("whole", "piece")]
-    yield _table(
-        ("Trial", "Changes", "Result", "Time"),
-        (
-            (_text(it.start.label), _text(change_of(run, it)), status_of(run, it.result), time_of(it.result))
-            for it in builds[:_MOST_TRIALS]
-        ),
-    )
-    if others := len(run.trials) - len(builds[:_MOST_TRIALS]):
+    found = run.bottleneck
+    if any(it.nodes for it in found.costs):
+        costs = [(_text(it.what), figure(it.seconds, it.basis, it.low, it.high)) for it in found.costs[:_MOST_ROWS]]
+        yield _table(("What", "Build time"), costs)
+    if not found.regions:
+        ops = [(_text(it.op_type), f"{it.count:,}", figure(it.seconds, it.basis)) for it in found.ops[:_MOST_ROWS]]
+        yield _table(("Op type", "Count", "Build time"), ops)
+    if run.explained:
+        slowest = [it for it in run.explained.result.timeline.layers[:_MOST_ROWS] if it.seconds]
+        layers = [(_code(it.name).replace("|", "\\|"), figure(it.seconds, basis_of(it))) for it in slowest]
+        yield _table(("Layer", "Build time"), layers)
+    builds = [
+        (_text(it.start.label), _text(change_of(run, it)), status_of(run, it.result), time_of(it.result))
+        for _, it in sorted(run.trials.items())
+        if it.start.role in ("whole", "piece")
+    ][:_MOST_TRIALS]
+    yield _table(("Trial", "Changes", "Result", "Time"), builds)
+    if others := len(run.trials) - len(builds):
         yield f"report.html has {counted(others, 'more trial')}."
-    yield _table(
-        ("Engine", "Build time", "Latency", "GPU memory", "Outputs"),
+    checks = [
         (
-            (
-                _text(it.label),
-                format_seconds(it.build_seconds) if it.build_seconds else "",
-                format_latency(it.latency_ms) if it.latency_ms else "",
-                format_bytes(it.gpu_memory_bytes) if it.gpu_memory_bytes else "",
-                ", ".join(filter(None, (CHECK_WORDS[it.status], describe_error(it)))),
-            )
-            for it in run.checks
-            if it.status != "not_run"
-        ),
-    )
+            _text(it.label),
+            format_seconds(it.build_seconds) if it.build_seconds else "",
+            format_latency(it.latency_ms) if it.latency_ms else "",
+            format_bytes(it.gpu_memory_bytes) if it.gpu_memory_bytes else "",
+            ", ".join(filter(None, (CHECK_WORDS[it.status], describe_error(it)))),
+        )
+        for it in run.checks
+        if it.status != "not_run"
+    ]
+    yield _table(("Engine", "Build time", "Latency", "GPU memory", "Outputs"), checks)
 
 
 def _footer(run: Run) -> str:
@@ -91,9 +83,8 @@ def _footer(run: Run) -> str:
     return f"buildprof {_text('; '.join(filter(None, (start.buildprof, *parts))))}"
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    body = list(rows)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *body)) if body else ""
+def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows)) if rows else ""
 
 
 def _one_line(text: str) -> str:
@@ -106,7 +97,7 @@ def _text(text: str) -> str:
 
 def _code(name: str) -> str:
     name = shortened(_one_line(name), _LONGEST_NAME)
-    fence, pad = _fence(name, 1), " " * ("`" in name)
+    fence, pad = _fence(name, 1), " " if "`" in name else ""
     return f"{fence}{pad}{name}{pad}{fence}"
 
 

@@ -31,32 +31,31 @@ def index_data(name: str, endings: Sequence[ModelEnding], left: Mapping[Path, st
     summary = f"Built {built} of {counted(len(models), 'model')} in {format_seconds(seconds)}."
     if len(models) > 1 and total:
         summary += f" {models[0]['name']} took {models[0]['builder_seconds'] / total:.0%} of the builder's time."
-    data: dict[str, Any] = masked(
-        {
-            "schema": 1,
-            "command": "diagnose",
-            "buildprof": __version__,
-            "name": name,
-            "outcome": max((it["outcome"] for it in models), key=_FROM_BEST_TO_WORST.index),
-            "summary": summary,
-            "seconds": round(seconds, 3),
-            "models": models,
-            "left_out": [{"model": str(path), "reason": reason} for path, reason in left.items()],
-        }
-    )
-    return data
+    data = {
+        "schema": 1,
+        "command": "diagnose",
+        "buildprof": __version__,
+        "name": name,
+        "outcome": max((it["outcome"] for it in models), key=_FROM_BEST_TO_WORST.index),
+        "summary": summary,
+        "seconds": round(seconds, 3),
+        "models": models,
+        "left_out": [{"model": str(path), "reason": reason} for path, reason in left.items()],
+    }
+    return dict(masked(data))
 
 
 def _entry(ending: ModelEnding) -> dict[str, Any]:
     report = ending.report or {}
     errors = [it["message"] for it in report.get("findings", ()) if it["severity"] == "error"]
     pieces = (report.get("result") or {}).get("pieces", ())
+    summary = report["summary"] if report else ending.error or "Not finished."
     return {
         "name": ending.name,
         "folder": ending.name,
         "model": str(ending.model),
         "outcome": report.get("outcome") or ("interrupted" if ending.error is None else "failed"),
-        "summary": " ".join([report["summary"], *errors[: not pieces]]) if report else ending.error or "Not finished.",
+        "summary": f"{summary} {errors[0]}" if errors and not pieces else summary,
         "error": ending.error,
         "builder_seconds": round(sum(it["seconds"] for it in report.get("trials", ())), 3),
         "engines": [f"{ending.name}/{it['engine']}" for it in pieces],

@@ -16,9 +16,7 @@ from buildprof.schema.events import AnyEvent, RunStarted
 from buildprof.store.run_folder import RunFolder
 from buildprof.util.units import format_seconds, listed
 
-from .terminal import Progress, _forgiving, plain
-
-_HEARTBEAT_SECONDS, _LONGEST_SILENCE = 15.0, 300.0
+from .terminal import Progress, forgiving, heartbeat_is_due, plain
 
 
 class _Follower:
@@ -26,11 +24,7 @@ class _Follower:
         self._events, self._text = RunFolder(folder).events, io.StringIO()
         self._progress = Progress(Console(file=self._text, color_system=None), verbose=verbose, folder=folder)
         self._earlier = self._record()  # of a run before this one
-        self._read: int | None = None
-
-    @property
-    def has_begun(self) -> bool:
-        return self._read is not None
+        self.bytes_read = 0
 
     def _record(self, start: int = 0) -> bytes:
         with contextlib.suppress(OSError), self._events.open("rb") as file:
@@ -40,14 +34,14 @@ class _Follower:
         return b""
 
     def new_lines(self) -> list[str]:
-        data = self._record(self._read or 0)
-        if not data or (self._read is None and data == self._earlier):
+        data = self._record(self.bytes_read)
+        if not data or (not self.bytes_read and data == self._earlier):
             return []
         events: list[AnyEvent] = []
         for line in data.splitlines():
             with contextlib.suppress(msgspec.DecodeError):
                 events.append(msgspec.json.decode(line, type=AnyEvent))
-        self._read = (self._read or 0) + len(data)
+        self.bytes_read += len(data)
         start = max((at for at, it in enumerate(events) if isinstance(it, RunStarted)), default=0)
         for event in events[start:]:
             with contextlib.suppress(KeyError):  # the end of a trial that an earlier run began
@@ -60,16 +54,18 @@ class _Follower:
 class ModelsProgress:
     def __init__(self, out: Path, names: Iterable[str], *, quiet: bool, verbose: bool | None) -> None:
         self._out, self._quiet = out, quiet
-        self._console = _forgiving(Console(stderr=True, quiet=quiet, highlight=False))
+        self._console = forgiving(Console(stderr=True, quiet=quiet, highlight=False))
         self._followers = {name: _Follower(out / name, bool(verbose)) for name in names}
         self._began = self._last_line = time.monotonic()
         self._state: object = None
 
     @property
     def has_news(self) -> bool:
-        """Whether any model's run has begun."""
-        self._show_events()
-        return any(it.has_begun for it in self._followers.values())
+        """Shows the new events, and tells whether any model's run has begun."""
+        for name, follower in self._followers.items():
+            for line in follower.new_lines():
+                self._say(f"[{name}] {line.strip()}")
+        return any(it.bytes_read for it in self._followers.values())
 
     def _say(self, text: str, style: str = "") -> None:
         self._last_line = time.monotonic()
@@ -80,17 +76,12 @@ class ModelsProgress:
         for line in left_out_lines(left):
             self._say(line)
 
-    def _show_events(self) -> None:
-        for name, follower in self._followers.items():
-            for line in follower.new_lines():
-                self._say(f"[{name}] {line.strip()}")
-
     def look(self, running: Sequence[str]) -> bool:
         """True when the first model has begun, and whenever one has ended since."""
         before, self._state = self._state, self.has_news and tuple(running)
-        so_far = (now := time.monotonic()) - self._began
-        if running and now - self._last_line > min(max(_HEARTBEAT_SECONDS, so_far / 4), _LONGEST_SILENCE):
-            self._say(f"{format_seconds(so_far)} into the run; still to end: {listed(list(running), 6)}", "dim")
+        if running and heartbeat_is_due(self._began, self._last_line):
+            so_far = format_seconds(time.monotonic() - self._began)
+            self._say(f"{so_far} into the run; still to end: {listed(list(running), 6)}", "dim")
         return bool(self._state) and self._state != before
 
     def close(self, index: dict[str, Any]) -> None:
@@ -101,7 +92,7 @@ class ModelsProgress:
                 where = self._out / (engines[0] if len(engines) == 1 else f"{it['folder']}/manifest.json")
                 lines.append(plain(f"    {where}"))
         lines.append(plain(f"Report:  {self._out / 'report.html'}"))
-        _forgiving(Console(quiet=self._quiet, highlight=False)).print(*lines, sep="\n", soft_wrap=True)
+        forgiving(Console(quiet=self._quiet, highlight=False)).print(*lines, sep="\n", soft_wrap=True)
 
 
 def left_out_lines(left: Mapping[Path, str]) -> list[str]:

@@ -92,9 +92,7 @@ def change_of(run: Run, trial: TrialRecord) -> str:
     """How a trial differs from the build that the user asked for."""
     nodes = trial.start.nodes
     resized = counted(nodes, "node") if nodes and nodes != run.start.model.nodes else ""
-    if resized and resized in trial.start.label:
-        resized = ""
-    return ", ".join(filter(None, (settings_change_of(run, trial), resized)))
+    return ", ".join(filter(None, (settings_change_of(run, trial), "" if resized in trial.start.label else resized)))
 
 
 def format_latency(milliseconds: float) -> str:
@@ -108,7 +106,7 @@ def describe_error(check: EngineCheck) -> str:
 
 
 def describe_check(check: EngineCheck) -> str:
-    note = check.note and f" {check.note}"
+    note = f" {check.note}" if check.note else ""
     if check.status == "not_run":
         return check.note or "Not run."
     if check.status == "failed":
@@ -125,7 +123,8 @@ def describe_check(check: EngineCheck) -> str:
 def describe_cache(cache: CacheUse) -> str:
     counts = {"entries loaded": cache.loaded, "hits": cache.hits, "entries added": cache.added}
     parts = [f"{count:,} {words}" for words, count in counts.items() if count]
-    return ", ".join(["rejected by the builder"] * cache.rejected + parts + cached_kernels(cache))
+    rejected = ["rejected by the builder"] if cache.rejected else []
+    return ", ".join(rejected + parts + cached_kernels(cache))
 
 
 def cached_kernels(cache: CacheUse) -> list[str]:
@@ -143,6 +142,5 @@ def cache_use_of(run: Run) -> str:
         added=sum(it.added or 0 for it in caches),
         kernel_bytes_saved=max((it.kernel_bytes_saved or 0 for it in caches), default=0),
     )
-    return ", ".join(
-        filter(None, (f"warm in {warm} of {counted(len(caches), 'build')}" * bool(warm), describe_cache(total)))
-    )
+    warmth = f"warm in {warm} of {counted(len(caches), 'build')}" if warm else ""
+    return ", ".join(filter(None, (warmth, describe_cache(total))))

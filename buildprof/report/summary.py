@@ -7,20 +7,20 @@ import shlex
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from buildprof.bottleneck.failures import error_text
 from buildprof.graph.rewrites.catalogue import REWRITES
 from buildprof.schema.engine_checks import EngineCheck
-from buildprof.schema.events import Delivery
-from buildprof.schema.findings import Bottleneck, Finding
+from buildprof.schema.events import Advised, Delivery
+from buildprof.schema.findings import Bottleneck, Cost, Finding
 from buildprof.schema.run import Run
 from buildprof.schema.settings import describe
 from buildprof.schema.timeline import WORK_NAMES
 from buildprof.schema.trials import NOISE, TrialResult
-from buildprof.util.units import WIDEST_RANGE, Basis, counted, figure, format_seconds, shortened
+from buildprof.util.units import WIDEST_RANGE, counted, figure, format_seconds, shortened
 
 from .phrases import basis_of, cold_range, describe_check, forecast_of, format_latency, status_of, time_of
 from .provider_options import provider_options_advice
@@ -36,12 +36,6 @@ _NOT_THE_MODELS_FAULT = {
 
 
 @dataclass(frozen=True)
-class NextStep:
-    purpose: str
-    command: str
-
-
-@dataclass(frozen=True)
 class Summary:
     headline: str
     check: str
@@ -49,22 +43,13 @@ class Summary:
     cause: str
     cure: str
     cost: str
-    steps: tuple[NextStep, ...]
-    speed_up: str = ""
-    comparison: str = ""  # of the result's build with the user's own
-    sources: tuple[str, ...] = ()
+    steps: tuple[Advised, ...]
+    speed_up: str
+    comparison: str  # of the result's build with the user's own
+    sources: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class BuildTime:
-    label: str
-    seconds: float
-    basis: Basis
-    low: float | None = None
-    high: float | None = None
-
-
-def by_importance(findings: list[Finding]) -> list[Finding]:
+def by_importance(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: ("error", "warning", "note").index(finding.severity))
 
 
@@ -95,7 +80,7 @@ def check_of(delivery: Delivery) -> EngineCheck:
     return delivery.check or EngineCheck(label=delivery.step, status="not_run")
 
 
-def time_as_given(run: Run) -> BuildTime | None:
+def time_as_given(run: Run) -> Cost | None:
     """Of the build that the verdict explains: measured if it ended, else the best estimate, else a lower bound."""
     trial = run.explained
     if not trial or trial.start.role != "whole" or not (trial.result.built or trial.result.cut_short):
@@ -107,8 +92,8 @@ def time_as_given(run: Run) -> BuildTime | None:
         ranges.append((forecast.seconds, forecast.at_least, forecast.at_most))
     for seconds, low, high in ranges if result.cut_short else ():
         if seconds and low and high and result.seconds < (high if high <= WIDEST_RANGE * low else low):
-            return BuildTime(label, seconds, "estimated", low, high)
-    return BuildTime(label, result.seconds, basis_of(result)) if result.seconds else None
+            return Cost(label, (), seconds, "estimated", low, high)
+    return Cost(label, (), result.seconds, basis_of(result)) if result.seconds else None
 
 
 def _own_build(run: Run, delivery: Delivery) -> TrialResult | None:
@@ -157,9 +142,8 @@ def _headline(run: Run) -> str:
             return "No engine: the model builds, but not with these settings and shapes."
         return "No good engine: what was built failed its check." if built else "No engine: the model does not build."
     if run.outcome == "interrupted":
-        return (
-            f"The run was interrupted, {'with an engine already built' if delivery else 'before there was an engine'}."
-        )
+        when = "with an engine already built" if delivery else "before there was an engine"
+        return f"The run was interrupted, {when}."
     if delivery is None:
         return f"No engine was built {f'within the {format_seconds(budget)} budget' if budget else 'by the deadline'}."
     what = "an engine" if len(delivery.pieces) == 1 else f"a chain of {len(delivery.pieces)} engines"
@@ -192,28 +176,23 @@ def _cause(run: Run) -> str:
     """A run that was interrupted before it had a verdict still has its first build's timeline."""
     if why := next((it.message for it in run.findings if it.code == "no_step_applied"), None):
         return why
+    found = run.bottleneck
+    if not run.explained:
+        return found.explanation
+    result, interrupted = run.explained.result, run.outcome == "interrupted"
     # An error becomes a finding only when the search has ended.
-    result = run.explained.result if run.explained else None
-    if (
-        run.outcome == "interrupted"
-        and run.start.command != "log"
-        and result
-        and not (result.built or result.cut_short)
-    ):
-        known = "" if run.bottleneck == Bottleneck() else f" {run.bottleneck.explanation}"
+    if interrupted and run.start.command != "log" and not (result.built or result.cut_short):
+        known = "" if found == Bottleneck() else f" {found.explanation}"
         return f"The build {result.status}: {error_text(result)}.{known}"
-    if run.bottleneck == Bottleneck() and run.explained and (timeline := run.explained.result.timeline).work:
-        main = timeline.main_work
-        lead = "So far, " if run.outcome == "interrupted" else ""
-        return f"{lead}{timeline.share(main):.0%} of the first build's time went into {WORK_NAMES[main]}."
-    if run.bottleneck.verdict == "layers" and result and result.cut_short and run.start.command == "diagnose":
-        whole = time_as_given(run)
-        of_all = (
-            f", of {figure(whole.seconds, whole.basis, whole.low, whole.high)} in all" if whole and whole.low else ""
-        )
-        covered = f"This covers only the {format_seconds(result.seconds)} before the build was stopped{of_all}."
-        return f"{run.bottleneck.explanation} {covered} --baseline lets it end."
-    return run.bottleneck.explanation
+    if found == Bottleneck() and result.timeline.work:
+        main, lead = result.timeline.main_work, "So far, " if interrupted else ""
+        return f"{lead}{result.timeline.share(main):.0%} of the first build's time went into {WORK_NAMES[main]}."
+    if found.verdict == "layers" and result.cut_short and run.start.command == "diagnose":
+        covered = f"This covers only the {format_seconds(result.seconds)} before the build was stopped"
+        if (whole := time_as_given(run)) and whole.low:
+            covered += f", of {figure(whole.seconds, whole.basis, whole.low, whole.high)} in all"
+        return f"{found.explanation} {covered}. --baseline lets it end."
+    return found.explanation
 
 
 def _cure(run: Run, delivery: Delivery) -> str:
@@ -242,18 +221,17 @@ def _cure(run: Run, delivery: Delivery) -> str:
 
 
 def _cost(run: Run, delivery: Delivery) -> str:
-    unchanged = "No builder setting was given up, and the inputs, outputs and shapes are the same."
-    costs = " ".join(_costs(run, delivery)) or unchanged * bool(delivery.simplified or delivery.rewrites)
-    return " ".join(filter(None, (costs, *_doubts(run, delivery))))
-
-
-def _doubts(run: Run, delivery: Delivery) -> Iterator[str]:
+    words = list(_costs(run, delivery))
+    if not words and (delivery.simplified or delivery.rewrites):
+        words.append("No builder setting was given up, and the inputs, outputs and shapes are the same.")
     own = _own_build(run, delivery)
     if own and own.built and own.seconds < NOISE * delivery.build_seconds:
-        yield f"That is no cure: your own build took {format_seconds(own.seconds)}, which is within a machine's noise."
+        took = format_seconds(own.seconds)
+        words.append(f"That is no cure: your own build took {took}, which is within a machine's noise.")
     timed = [run.trials[it.trial].result for it in delivery.pieces if it.trial in run.trials]
-    if any(result.host_was_loaded for result in (*timed, *filter(None, [own]))):
-        yield "The host was loaded, so these times are longer than on an idle one."
+    if any(result and result.host_was_loaded for result in (*timed, own)):
+        words.append("The host was loaded, so these times are longer than on an idle one.")
+    return " ".join(words)
 
 
 def _costs(run: Run, delivery: Delivery) -> Iterator[str]:
@@ -261,9 +239,8 @@ def _costs(run: Run, delivery: Delivery) -> Iterator[str]:
         yield "The engine takes no other shapes."
     yield from filter(None, (REWRITES[name].cost for name in dict.fromkeys(delivery.rewrites) if name in REWRITES))
     latency = delivery.check.latency_ms if delivery.check else None
-    fastest, label = min(
-        ((it.latency_ms, it.label) for it in run.checks if it.latency_ms and not it.wrong), default=(0.0, "")
-    )
+    correct = [(it.latency_ms, it.label) for it in run.checks if it.latency_ms and not it.wrong]
+    fastest, label = min(correct, default=(0.0, ""))
     own = _own_build(run, delivery)
     plain = next((it.latency_ms for it in run.checks if own and it.trials == (own.number,) and not it.wrong), None)
     if latency and plain:
@@ -288,30 +265,30 @@ def _costs(run: Run, delivery: Delivery) -> Iterator[str]:
         yield f"This time relies on a warm timing cache{cold}."
 
 
-def _next_steps(run: Run, folder: Path) -> Iterator[NextStep]:
+def _next_steps(run: Run, folder: Path) -> Iterator[Advised]:
     start = run.start
     if run.advice:
-        yield from (NextStep(it.purpose, it.command) for it in run.advice)
+        yield from run.advice
     elif start.command == "log":
         model = start.model.name if start.model.nodes else "MODEL.onnx"
         aim = "look for a faster build" if run.outcome == "built" else "find the ops to blame, and a way to an engine"
-        yield NextStep(f"To {aim}:", shell_command("buildprof", "diagnose", model))
+        yield Advised(f"To {aim}:", shell_command("buildprof", "diagnose", model))
     elif run.outcome == "built":
         if for_onnxruntime := provider_options_advice(run, folder):
-            yield NextStep(*for_onnxruntime)
+            yield Advised(*for_onnxruntime)
         if run.delivery and check_of(run.delivery).status == "not_run":
-            yield NextStep("To time and check the result on its GPU:", shell_command("buildprof", "run", folder))
+            yield Advised("To time and check the result on its GPU:", shell_command("buildprof", "run", folder))
         plugins = (word for plugin in start.settings.plugins for word in ("--plugin", plugin))
         command = shell_command("buildprof", "build", folder / "recipe.json", "--out", f"{folder}-rebuilt", *plugins)
-        yield NextStep("To repeat this build with no search (add --model for retrained weights):", command)
+        yield Advised("To repeat this build with no search (add --model for retrained weights):", command)
     elif run.outcome == "failed" or start.command == "build":
         when = "Once the cause is mended, add" if run.outcome == "failed" else "To try again, add"
-        yield NextStep(f"{when} this to the same command:", shell_command("--overwrite", "--out", folder))
+        yield Advised(f"{when} this to the same command:", shell_command("--overwrite", "--out", folder))
     else:
         more_time = run.outcome == "over_budget"
         budget = ["--budget", f"{3 * start.budget:g}s"] if more_time and start.budget else []
         deadline = ["--deadline", f"{3 * start.deadline:g}s"] if more_time and start.deadline else []
-        yield NextStep(
+        yield Advised(
             "To go on without repeating finished trials, add this to the same command:",
             shell_command("--resume", "--out", folder, *budget, *deadline),
         )

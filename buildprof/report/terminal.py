@@ -8,13 +8,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import IO, Any, cast
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -37,6 +37,7 @@ _NEARLY_DONE_SECONDS = 2.0
 _BAR_WIDTH = 16
 _MOST_SOURCES = 3
 _LONGEST_DETAIL = 160
+_NOTES_SHOWN = (ADVICE_ON_A_CULPRIT, "other_weights", "baseline_kept", "engine_kept")
 _STYLES = {
     **dict.fromkeys(("timeout", "over_budget", "interrupted", "warning"), "yellow"),
     **dict.fromkeys(("failed", "crashed", "out_of_memory", "error"), "red"),
@@ -52,6 +53,21 @@ def finding_line(finding: Finding) -> Text:
     return Text.assemble(
         (f"{finding.severity.capitalize()}: ", _STYLES.get(finding.severity, "")), plain(finding.message)
     )
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """A heading that starts with `>` is of a column of numbers."""
+    grid = Table(box=None, show_header=any(headings), pad_edge=False)
+    for heading in headings:
+        numbers = heading.startswith(">")
+        grid.add_column(heading.lstrip(">"), justify="right" if numbers else "left", overflow="fold", no_wrap=numbers)
+    for row in rows:
+        grid.add_row(*map(plain, row))
+    return grid
+
+
+def indented(grid: Table) -> Padding:
+    return Padding(grid, (0, 0, 0, 2), expand=False)
 
 
 class _Forgiving:
@@ -75,27 +91,26 @@ class _Forgiving:
                     os.dup2(nowhere.fileno(), number)
 
 
-def _forgiving(console: Console) -> Console:
+def forgiving(console: Console) -> Console:
     console.file = cast(IO[str], _Forgiving(console.file))
     return console
+
+
+def heartbeat_is_due(began: float, last_line: float) -> bool:
+    """Lines come more seldom as a run goes on."""
+    now = time.monotonic()
+    return now - last_line >= min(max(_HEARTBEAT_SECONDS, (now - began) / 4), _LONGEST_SILENCE)
 
 
 class Progress:
     """A line for each event that matters, and the running trials: redrawn in a terminal, a heartbeat when piped."""
 
-    def __init__(
-        self,
-        console: Console,
-        heartbeat_seconds: float = _HEARTBEAT_SECONDS,
-        *,
-        verbose: bool = False,
-        folder: Path = Path(),
-    ) -> None:
-        self.verbose, self.warned = verbose, set[Finding]()
-        self._folder, self._paused = folder, set[str]()
-        self._probes: list[float] = []
+    def __init__(self, console: Console, *, verbose: bool = False, folder: Path = Path()) -> None:
+        self.warned: set[Finding] = set()
         self.running: Callable[[], Iterable[Running]] = tuple
-        self._console, self._heartbeat_seconds = _forgiving(console), heartbeat_seconds
+        self._console, self._verbose, self._folder = forgiving(console), verbose, folder
+        self._paused: set[str] = set()
+        self._probes: list[float] = []
         self._trials: dict[int, events.TrialStarted] = {}
         self._began = self._last_line = time.monotonic()
         self._deadline: float | None = None
@@ -109,7 +124,7 @@ class Progress:
             threading.Thread(target=self._beat, daemon=True).start()
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._closing.set()
         if self._live.is_started:
             self._live.stop()
@@ -126,39 +141,38 @@ class Progress:
             case events.Found(finding=finding) if finding.severity == "warning" and finding not in self.warned:
                 self.warned.add(finding)
                 self._say(finding_line(finding))
-            case events.Simplified() if self.verbose and event.nodes_after != event.nodes_before:
+            case events.Simplified() if self._verbose and event.nodes_after != event.nodes_before:
                 self._say(plain(f"  {event.step}: {event.nodes_before:,} -> {event.nodes_after:,} nodes", "dim"))
-            case events.StepSkipped() if self.verbose:
+            case events.StepSkipped() if self._verbose:
                 self._say(plain(f"  skipped '{event.step}': {event.reason}", "dim"))
             case events.TrialStarted():
                 self._trials[event.number] = event
             case events.Checked(check=check) if check.status != "not_run":
-                self._say(plain(f"  checked '{check.label}': {describe_check(check)}", "red" * check.wrong))
+                self._say(plain(f"  checked '{check.label}': {describe_check(check)}", "red" if check.wrong else ""))
             case events.Delivered(delivery=it):
                 what = it.pieces[0].engine if len(it.pieces) == 1 else "manifest.json"
                 ready = "An engine is" if len(it.pieces) == 1 else f"A chain of {len(it.pieces)} engines is"
                 took = format_seconds(time.monotonic() - self._began)
-                self._say(
-                    plain(f"  {ready} ready after {took}, from '{it.step}': {self._folder / what}", _STYLES["built"])
-                )
-            case events.TrialPaused(label=label, paused=True) if self.verbose or label not in self._paused:
+                self._say(plain(f"  {ready} ready after {took}, from '{it.step}': {self._folder / what}", "green"))
+            case events.TrialPaused(label=label, paused=True) if self._verbose or label not in self._paused:
                 self._paused.add(label)
                 self._say(plain(f"  {label}: paused while a quicker build runs", "dim"))
-            case events.TrialPaused(label=label, paused=False) if self.verbose:
+            case events.TrialPaused(label=label, paused=False) if self._verbose:
                 self._say(plain(f"  {label}: goes on", "dim"))
             case events.TrialFinished(result=result):
                 self._show_trial(self._trials[result.number], result)
 
     def _show_trial(self, trial: events.TrialStarted, result: TrialResult) -> None:
-        if trial.role == "probe" and not self.verbose:
+        if trial.role == "probe" and not self._verbose:
             self._probes.append(result.seconds)
-        elif self.verbose or trial.role == "whole" or result.status in ("failed", "crashed", "out_of_memory"):
+        elif self._verbose or trial.role == "whole" or result.status in ("failed", "crashed", "out_of_memory"):
             outcome = f"{ending_of(result, trial.limit)}, {figure(result.seconds, basis_of(result))}"
             if result.status == "stopped" and result.error:
                 outcome += f". {result.error}"
             elif result.status == "failed" and trial.role == "whole":
                 outcome += f". {shortened(error_text(result), 2 * _LONGEST_DETAIL)}"
-            outcome += ", in an earlier run" * result.cached
+            if result.cached:
+                outcome += ", in an earlier run"
             style = "dim" if trial.role == "probe" else ""
             self._say(plain(f"  {trial.label}: ", style) + plain(outcome, style or _STYLES.get(result.status, "")))
 
@@ -184,32 +198,27 @@ class Progress:
         return f"{format_seconds(max(1, round(time.monotonic() - self._began)))} into the run{deadline}{rest}"
 
     def _beat(self) -> None:
-        while not self._closing.wait(self._heartbeat_seconds / 15):
-            now = time.monotonic()
-            interval = min(max(self._heartbeat_seconds, (now - self._began) / 4), _LONGEST_SILENCE)
-            if now - self._last_line >= interval:
+        while not self._closing.wait(_HEARTBEAT_SECONDS / 15):
+            if heartbeat_is_due(self._began, self._last_line):
                 trials = list(self.running())
-                lines = [
-                    f"{it.trial.label}: {_clock(it)}, {shortened(_doing(it), _LONGEST_DETAIL)}"
-                    for it in trials
-                    if it.tracker
-                ]
-                if len(lines) > 1 and not self.verbose:
-                    others = [it.trial.label.partition(":")[0] for it in trials if it.tracker][1:]
-                    lines = [f"{lines[0]}; beside it: {listed(tuple(dict.fromkeys(others)), 3)}"]
+                begun = [it for it in trials if it.tracker]
+                lines = [f"{it.trial.label}: {_clock(it)}, {shortened(_doing(it), _LONGEST_DETAIL)}" for it in begun]
+                if len(lines) > 1 and not self._verbose:
+                    others = dict.fromkeys(it.trial.label.partition(":")[0] for it in begun[1:])
+                    lines = [f"{lines[0]}; beside it: {listed(tuple(others), 3)}"]
                 for line in lines or [self._overall(trials)]:
                     self._say(plain(f"  {line}"))
 
 
 def _clock(running: Running) -> str:
-    limit = running.trial.limit
-    against = "" if math.isinf(limit) else f"{' of' if running.seconds <= limit else ', past'} {format_seconds(limit)}"
-    forecast = running.tracker.forecast(running.seconds) if running.tracker else None
-    worth_showing = forecast and forecast.seconds > running.seconds + _NEARLY_DONE_SECONDS
-    ahead = ""
-    if forecast and worth_showing:
-        ahead = f", forecast {figure(forecast.seconds, 'estimated', forecast.at_least, forecast.at_most)}"
-    return f"{format_seconds(running.seconds)}{against}{ahead}{', paused' * running.told_to_pause}"
+    seconds, limit = running.seconds, running.trial.limit
+    text = format_seconds(seconds)
+    if not math.isinf(limit):
+        text += f"{' of' if seconds <= limit else ', past'} {format_seconds(limit)}"
+    forecast = running.tracker.forecast(seconds) if running.tracker else None
+    if forecast and forecast.seconds > seconds + _NEARLY_DONE_SECONDS:
+        text += f", forecast {figure(forecast.seconds, 'estimated', forecast.at_least, forecast.at_most)}"
+    return f"{text}, paused" if running.told_to_pause else text
 
 
 def _doing(running: Running) -> str:
@@ -227,22 +236,13 @@ def print_verdict(console: Console, run: Run, folder: Path, said: Collection[Fin
         lines.append(plain(f"Nodes: {listed(run.bottleneck.nodes, 4)}"))
     if summary.cure:
         lines.append(plain(f"{summary.cure} {summary.cost}".strip()))
-    lines += [
-        finding_line(finding)
-        for finding in by_importance(run.findings)
-        if (
-            finding.severity != "note"
-            or finding.code in (ADVICE_ON_A_CULPRIT, "other_weights", "baseline_kept", "engine_kept")
-        )
-        and finding.message != summary.cause
-        if finding not in said
-    ]
+    findings = (it for it in by_importance(run.findings) if it.severity != "note" or it.code in _NOTES_SHOWN)
+    lines += [finding_line(it) for it in findings if it.message != summary.cause and it not in said]
     if run.delivery:
-        lines.append(
-            plain(f"Engines: {listed(tuple(dict.fromkeys(str(folder / it.engine) for it in run.delivery.pieces)), 2)}")
-        )
+        engines = dict.fromkeys(str(folder / it.engine) for it in run.delivery.pieces)
+        lines.append(plain(f"Engines: {listed(tuple(engines), 2)}"))
         lines.append(plain(f"Check:   {summary.check}"))
     lines.append(plain(f"Report:  {folder / 'report.html'}"))
     for step in summary.steps:
         lines += [plain(step.purpose), plain(f"  {step.command}", "cyan")]
-    _forgiving(console).print(*lines, sep="\n", soft_wrap=True)
+    forgiving(console).print(*lines, sep="\n", soft_wrap=True)

@@ -31,10 +31,13 @@ def running(label, *, begun=True):
     return it
 
 
-def progress_on(output, verbose=False, **options):
-    return Progress(
-        Console(file=output, width=100, highlight=False, **options), heartbeat_seconds=0.05, verbose=verbose
-    )
+@pytest.fixture(autouse=True)
+def quick_heartbeat(monkeypatch):
+    monkeypatch.setattr("buildprof.report.terminal._HEARTBEAT_SECONDS", 0.05)
+
+
+def progress_on(output, **options):
+    return Progress(Console(file=output, width=100, highlight=False, **options))
 
 
 def test_piped_it_beats_in_plain_lines():

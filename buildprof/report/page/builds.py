@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from buildprof.schema.run import Run, TrialRecord
-from buildprof.schema.timeline import LayerTime, Timeline, Work
+from buildprof.schema.timeline import Stretch, Timeline
 from buildprof.util.units import Basis
 
 from ..phrases import basis_of
@@ -28,10 +27,7 @@ class Box:
     basis: Basis
 
 
-@dataclass(frozen=True)
-class Lane:
-    title: str
-    boxes: list[Box]
+Lane = tuple[str, list[Box]]  # with its title
 
 
 @dataclass(frozen=True)
@@ -41,14 +37,18 @@ class MemoryLine:
     points: str  # seconds across; down, from 0 at the highest peak of any line to 100
 
 
-@dataclass(frozen=True)
 class CloseLook:
-    trial: TrialRecord
-    seconds: float
-    work: list[tuple[Work, float]]
-    lanes: list[Lane]
-    memory: list[MemoryLine]
-    layers: list[LayerTime]
+    def __init__(self, trial: TrialRecord, *, first: bool) -> None:
+        timeline = trial.result.timeline
+        self.trial = trial
+        self.lanes = _lanes(trial, _MOST_BOXES if first else _MOST_BOXES_LATER)
+        self.seconds = max((box.start + box.seconds for _, boxes in self.lanes for box in boxes), default=0.0)
+        self.memory = _memory(timeline, self.seconds)
+        work = sorted(timeline.work.items(), key=lambda it: -it[1])
+        self.work = [(kind, spent) for kind, spent in work if timeline.share(kind) >= _LEAST_SHARE_OF_WORK]
+        most = _MOST_LAYERS if first else _MOST_LAYERS_LATER
+        # A log may have no times.
+        self.layers = heapq.nlargest(most, timeline.layers, key=lambda it: (it.seconds, it.tactics))
 
 
 def close_looks(run: Run) -> list[CloseLook]:
@@ -61,56 +61,31 @@ def close_looks(run: Run) -> list[CloseLook]:
         for number, it in run.trials.items()
         if (it.start.role in roles or number in delivered) and _has_detail(it.result.timeline)
     ]
-    builds.sort(
-        key=lambda it: (
-            it.start.number != run.bottleneck.trial,
-            it.start.number != slowest,
-            it.start.role != "whole",
-            -it.result.seconds,
-        )
-    )
-    return [_look(trial, first=index == 0) for index, trial in enumerate(builds[:_MOST_BUILDS])]
+    builds.sort(key=lambda it: (it.start.role != "whole", -it.result.seconds))
+    builds.sort(key=lambda it: (it.start.number != run.bottleneck.trial, it.start.number != slowest))
+    return [CloseLook(trial, first=index == 0) for index, trial in enumerate(builds[:_MOST_BUILDS])]
 
 
 def _has_detail(timeline: Timeline) -> bool:
     return bool(timeline.layers) or any(phase.seconds for phase in timeline.phases)
 
 
-def _look(trial: TrialRecord, *, first: bool) -> CloseLook:
-    timeline = trial.result.timeline
-    lanes = _lanes(trial, _MOST_BOXES if first else _MOST_BOXES_LATER)
-    seconds = max((box.start + box.seconds for lane in lanes for box in lane.boxes), default=0.0)
-    work = [(kind, spent) for kind, spent in timeline.work.items() if timeline.share(kind) >= _LEAST_SHARE_OF_WORK]
-    most = _MOST_LAYERS if first else _MOST_LAYERS_LATER
-    layers = heapq.nlargest(most, timeline.layers, key=lambda it: (it.seconds, it.tactics))  # a log may have no times
-    return CloseLook(trial, seconds, sorted(work, key=lambda it: -it[1]), lanes, _memory(timeline, seconds), layers)
-
-
 def _lanes(trial: TrialRecord, most: int) -> list[Lane]:
     timeline = trial.result.timeline
     phases = heapq.nlargest(most, (it for it in timeline.phases if it.seconds), key=lambda it: it.seconds)
-    rows = [
-        _lane(
-            "" if index else "Phases",
-            (Box(it.name, it.start, it.seconds, "phase", basis_of(it)) for it in phases if it.depth == depth),
-        )
-        for index, depth in enumerate(sorted({it.depth for it in phases}))
-    ]
+    lanes: list[Lane] = []
+    for depth in sorted({it.depth for it in phases}):
+        boxes = [Box(it.name, it.start, it.seconds, "phase", basis_of(it)) for it in phases if it.depth == depth]
+        lanes.append(("" if lanes else "Phases", boxes))
 
-    def basis(end: float) -> Basis:
+    def box(name: str, kind: str, stretch: Stretch) -> Box:
         """What was going on when a build was cut short would have gone on."""
-        return basis_of(trial.result) if end >= trial.result.seconds - 0.01 else "measured"
+        is_last = stretch.start + stretch.seconds >= trial.result.seconds - 0.01
+        return Box(name, stretch.start, stretch.seconds, kind, basis_of(trial.result) if is_last else "measured")
 
-    layers = (Box(it.name, it.start, it.seconds, it.work, basis(it.start + it.seconds)) for it in timeline.stretches)
-    gaps = (
-        Box(f"Nothing logged: {it.name}", it.start, it.seconds, "silence", basis(it.start + it.seconds))
-        for it in timeline.silences
-    )
-    return [lane for lane in (*rows, _lane("Layers", layers), _lane("Silences", gaps)) if lane.boxes]
-
-
-def _lane(title: str, boxes: Iterable[Box]) -> Lane:
-    return Lane(title, sorted(boxes, key=lambda box: box.start))
+    lanes.append(("Layers", [box(it.name, it.work, it) for it in timeline.stretches]))
+    lanes.append(("Silences", [box(f"Nothing logged: {it.name}", "silence", it) for it in timeline.silences]))
+    return [(title, sorted(boxes, key=lambda it: it.start)) for title, boxes in lanes if boxes]
 
 
 def _memory(timeline: Timeline, seconds: float) -> list[MemoryLine]:

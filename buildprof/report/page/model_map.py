@@ -26,27 +26,24 @@ class Band:
     roomy: bool  # enough for its label
 
 
-@dataclass(frozen=True)
 class ModelMap:
-    outline: Outline
-    modules: list[Band]
-    culprits: list[Band]
-    pieces: list[Band]
-    cost_source: str
-    dearest: float  # seconds a node, in the costliest cell
+    def __init__(self, outline: Outline) -> None:
+        shares = [cell.share for cell in outline.cells]
+        pieces = itertools.accumulate((max(share.cuts, default=1) for share in shares), max)
+        self.outline = outline
+        self.modules = _bands(cell.module for cell in outline.cells)
+        self.culprits = _culprit_bands(shares) if outline.root.share.blamed else []
+        self.pieces = _bands(f"piece {number}" for number in pieces) if outline.root.share.cuts else []
+        self.cost_source = _COST_SOURCES.get(outline.cost_source or "", "")
+        self.folded = _has_copies(outline.root)
+        # Seconds a node, in the costliest cell.
+        self.dearest = max(share.seconds / share.nodes for share in shares) if outline.cost_source == "log" else 0.0
 
     def heat(self, share: Share) -> str:
         """On a square-root scale, so that a culprit does not bleach all the rest."""
         if not self.dearest:
             return f"{math.sqrt(share.blamed / share.nodes):.0%}"
         return f"{min(1, math.sqrt(share.seconds / share.nodes / self.dearest)):.0%}"
-
-    @property
-    def folded(self) -> bool:
-        modules = [self.outline.root]
-        for module in modules:  # grows as it is walked
-            modules += module.children
-        return any(module.copies > 1 for module in modules)
 
     def opens(self, module: Module) -> bool:
         """On the way to the culprit, and where most of the model or much of its cost is."""
@@ -59,17 +56,8 @@ class ModelMap:
         return 2 * share.nodes > whole.nodes or is_costly
 
 
-def model_map(outline: Outline) -> ModelMap:
-    shares = [cell.share for cell in outline.cells]
-    pieces = list(itertools.accumulate((max(share.cuts, default=1) for share in shares), max))
-    return ModelMap(
-        outline,
-        _bands(cell.module for cell in outline.cells),
-        _culprit_bands(shares) if outline.root.share.blamed else [],
-        _bands(f"piece {number}" for number in pieces) if outline.root.share.cuts else [],
-        _COST_SOURCES.get(outline.cost_source or "", ""),
-        max(share.seconds / share.nodes for share in shares) if outline.cost_source == "log" else 0.0,
-    )
+def _has_copies(module: Module) -> bool:
+    return module.copies > 1 or any(map(_has_copies, module.children))
 
 
 def _bands(labels: Iterable[str]) -> list[Band]:

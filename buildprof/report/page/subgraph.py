@@ -40,7 +40,8 @@ def drawing_of(sketch: Sketch) -> Drawing:
         x = width / 2 + (seen[box.row] - (sizes[box.row] - 1) / 2) * _STEP_ACROSS
         seen[box.row] += 1
         name = box.name if len(box.name) <= _LETTERS else f"\u2026{box.name[1 - _LETTERS :]}"
-        boxes.append(Placed(box, x, 2 + rows.index(box.row) * _STEP_DOWN, _title(box), name * (box.kind != "elided")))
+        caption = "" if box.kind == "elided" else name
+        boxes.append(Placed(box, x, 2 + rows.index(box.row) * _STEP_DOWN, _title(box), caption))
     arrows = [_arrow(boxes[source], boxes[target], width / 2) for source, target in sketch.edges]
     return Drawing(width, (len(rows) - 1) * _STEP_DOWN + _HEIGHT + 4, boxes, arrows)
 
