@@ -21,6 +21,7 @@ _NAMES = {
     "driveworks": "DriveWorks tensorRT_optimization",
     "onnxruntime": "onnxruntime's TensorRT provider",
 }
+_LONGEST_WHOLE_WORD = 24
 _BASES = {"stated": "", "flags": ", going by its flags", "assumed": " (for another, give --tensorrt)"}
 
 
@@ -71,9 +72,11 @@ def _print_differences(console: Console, found: Sequence[Difference]) -> None:
 def _print_rows(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Columns are wide enough that flags and names are seldom broken."""
     grid = table(header, rows)
-    for column in grid.columns:
-        words = (word for cell in column.cells for word in str(cell).split())
-        column.min_width = min(max(map(len, words), default=0), 24)
+    longest = [max((len(word) for cell in it.cells for word in str(cell).split()), default=0) for it in grid.columns]
+    widths = [min(length, _LONGEST_WHOLE_WORD) for length in longest]
+    if sum(widths) + 2 * len(widths) <= console.width:  # otherwise the last columns would be cut off
+        for column, width in zip(grid.columns, widths, strict=True):
+            column.min_width = width
     console.print(indented(grid))
 
 
