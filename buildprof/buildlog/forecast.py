@@ -34,18 +34,18 @@ _FINISHING_SHARE = 0.03  # planning memory and writing the engine
 
 @dataclass
 class _Rate:
-    """The cost of one kind of layer. The dearest is left out: it paid for kernels that later ones reuse."""
+    """The cost of one kind of layer. The slowest is left out: it paid for kernels that later ones reuse."""
 
     seconds: float = 0.0
-    dearest: float = 0.0
+    slowest: float = 0.0
     count: int = 0
 
     def add(self, seconds: float) -> None:
-        self.seconds, self.dearest, self.count = self.seconds + seconds, max(self.dearest, seconds), self.count + 1
+        self.seconds, self.slowest, self.count = self.seconds + seconds, max(self.slowest, seconds), self.count + 1
 
     @property
     def recurring(self) -> float:
-        return (self.seconds - self.dearest) * self.count / (self.count - 1) if self.count > 1 else 0.0
+        return (self.seconds - self.slowest) * self.count / (self.count - 1) if self.count > 1 else 0.0
 
 
 @dataclass

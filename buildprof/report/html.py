@@ -19,7 +19,7 @@ from buildprof.util.units import counted, figure, format_bytes, format_seconds, 
 
 from . import phrases
 from .page import charts
-from .page.builds import close_looks
+from .page.builds import build_details
 from .page.model_map import ModelMap
 from .page.schedule import schedule
 from .page.subgraph import drawing_of
@@ -42,7 +42,7 @@ def render_html(run: Run, summary: Summary) -> str:
         settings=describe(run.start.settings.changes_from(Settings())),
         schedule=schedule(run),
         twins=_twins(run),
-        builds=close_looks(run),
+        builds=build_details(run),
         map=ModelMap(run.outline) if run.outline and run.outline.cells else None,
         drawings={sketch.region: drawing_of(sketch) for sketch in sketches},
         growth_charts=[charts.growth_chart(region) for region in run.bottleneck.regions],

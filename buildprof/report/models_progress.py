@@ -57,7 +57,7 @@ class ModelsProgress:
         self._console = forgiving(Console(stderr=True, quiet=quiet, highlight=False))
         self._followers = {name: _Follower(out / name, bool(verbose)) for name in names}
         self._began = self._last_line = time.monotonic()
-        self._state: object = None
+        self._running: tuple[str, ...] = ()  # at the last look, once any has begun
 
     @property
     def has_news(self) -> bool:
@@ -78,11 +78,11 @@ class ModelsProgress:
 
     def look(self, running: Sequence[str]) -> bool:
         """True when the first model has begun, and whenever one has ended since."""
-        before, self._state = self._state, self.has_news and tuple(running)
+        before, self._running = self._running, tuple(running) if self.has_news else ()
         if running and heartbeat_is_due(self._began, self._last_line):
             so_far = format_seconds(time.monotonic() - self._began)
             self._say(f"{so_far} into the run; still to end: {listed(list(running), 6)}", "dim")
-        return bool(self._state) and self._state != before
+        return bool(self._running) and self._running != before
 
     def close(self, index: dict[str, Any]) -> None:
         lines = [plain(""), plain(index["summary"], "bold green" if index["outcome"] == "built" else "bold yellow")]

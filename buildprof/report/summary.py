@@ -62,16 +62,16 @@ def summarize(run: Run, folder: Path) -> Summary:
     slow = verdict != "none" and run.start.command == "diagnose" and run.outcome != "interrupted"
     failed = run.outcome == "failed" or bool(run.explained and run.explained.result.status == "out_of_memory")
     return Summary(
-        _log_headline(run) if run.start.command == "log" else _headline(run),
-        describe_check(check_of(delivery)) if delivery else "",
-        "Why it fails" if failed else "Why it was slow" if slow else "Where the time went",
-        _cause(run),
-        _cure(run, delivery) if delivery else "",
-        _cost(run, delivery) if delivery else "",
-        tuple(_next_steps(run, folder)),
-        _speed_up(run, delivery) if delivery else "",
-        _comparison(run, delivery) if delivery else "",
-        tuple(shortened(str(it), _LONGEST_SOURCE) for it in run.bottleneck.sources),
+        headline=_log_headline(run) if run.start.command == "log" else _headline(run),
+        check=describe_check(check_of(delivery)) if delivery else "",
+        question="Why it fails" if failed else "Why it was slow" if slow else "Where the time went",
+        cause=_cause(run),
+        cure=_cure(run, delivery) if delivery else "",
+        cost=_cost(run, delivery) if delivery else "",
+        steps=tuple(_next_steps(run, folder)),
+        speed_up=_speed_up(run, delivery) if delivery else "",
+        comparison=_comparison(run, delivery) if delivery else "",
+        sources=tuple(shortened(str(it), _LONGEST_SOURCE) for it in run.bottleneck.sources),
     )
 
 

@@ -47,9 +47,9 @@ def account_of(log: LogInput, model: Model | None) -> LogAccount:
     if first > 1:
         findings.append(Finding("builds_left_out", f"Only the last {len(builds):,} builds are shown.", "note"))
     findings += provider_findings(logged, log.reader.sessions)
-    if mixed := log.reader.mixed:
+    if why := log.reader.interleaved:
         message = (
-            f"The log seems to hold builds that ran at the same time: {mixed}. Nothing in its lines says which is "
+            f"The log seems to hold builds that ran at the same time: {why}. Nothing in its lines says which is "
             "whose, so times and outcomes may be given to the wrong build. Give each build its own log."
         )
         findings.append(Finding("log_interleaved", message))

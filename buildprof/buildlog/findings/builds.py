@@ -78,7 +78,7 @@ def findings_of(build: LoggedBuild) -> Iterator[Finding]:
     if build.timeline.cache.rejected:
         rejected = "The timing cache was rejected, so every tactic was timed again."
         yield Finding("timing_cache_rejected", f"{rejected} It must come from this GPU and version.")
-    yield from _gaps(build)
+    yield from _what_the_log_lacks(build)
 
 
 def profile_findings(timeline: Timeline) -> Iterator[Finding]:
@@ -152,7 +152,7 @@ def _slowness(build: LoggedBuild) -> Iterator[Finding]:
         yield Finding("several_strategies", f"{message} Level 3 builds one.", "note")
 
 
-def _gaps(build: LoggedBuild) -> Iterator[Finding]:
+def _what_the_log_lacks(build: LoggedBuild) -> Iterator[Finding]:
     stated = build.stated
     is_explained = build.status not in ("built", "stopped") and (stated.refused or fault_outside_the_model(stated))
     if stated.rejected_flags or is_explained:  # a fuller log would add nothing

@@ -70,19 +70,21 @@ def logged_build(build: BuildState, elapsed: float, silence: float) -> LoggedBui
         timeline = replace(timeline, phases=(), stretches=(), silences=())
     take_provider_options(stated, build.session.options)
     op_types, progress = tracker.network.op_types, tracker.progress
-    counted = progress and progress.layers and not finished
+    layers_done = None
+    if progress and progress.layers and not finished:
+        layers_done = min(progress.layers_done, progress.layers), progress.layers
     seconds, partial = _seconds(build, span)
     return LoggedBuild(
         stated,
         status,
         seconds,
-        build.clock.stamped,
-        tracker.verbose,
-        timeline,
-        {node: op_types[node] for layer in layers for node in layer.nodes if node in op_types},
-        "" if finished else tracker.phase,
-        None if finished else tracker.searching or tracker.layer or None,
-        (min(progress.layers_done, progress.layers), progress.layers) if progress and counted else None,
+        stamped=build.clock.stamped,
+        verbose=tracker.verbose,
+        timeline=timeline,
+        op_types={node: op_types[node] for layer in layers for node in layer.nodes if node in op_types},
+        phase="" if finished else tracker.phase,
+        stuck_in=None if finished else tracker.searching or tracker.layer or None,
+        layers_done=layers_done,
         partial=partial,
         known_stopped=build.ending == "stopped",
         library_seconds=round(tracker.library_seconds, 3),

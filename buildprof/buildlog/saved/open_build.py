@@ -39,7 +39,7 @@ class OpenBuild(BuildState):
         self.number = number
         self.error_lines = ErrorLines(self.stated)
         self.recognised = False  # some line is TensorRT's; a program's earlier lines are no part of the build
-        self.since_8 = False
+        self.is_8_or_later = False
         self.errs_at_run_time = False
         self.under_way = False
         self._last_strategy = False
@@ -63,7 +63,7 @@ class OpenBuild(BuildState):
         return unsettled and self.stated.cache_mode is not None and "dla" not in self.stated.command.lower()
 
     @property
-    def mixed(self) -> str:
+    def interleaved(self) -> str:
         return "layers finish that are not the one being timed" if self._stray_layers >= _STRAY_LAYERS else ""
 
     def is_over_at(self, milestone: str, message: str) -> bool:
@@ -221,7 +221,7 @@ class OpenBuild(BuildState):
                 tracker.mark("profile")
         elif milestone == "detected":
             tracker.mark("tactics_done")
-            if not (self.stated.command or self.stated.cache_mode or tracker.verbose or self.since_8):
+            if not (self.stated.command or self.stated.cache_mode or tracker.verbose or self.is_8_or_later):
                 self._finish(close=False)  # TensorRT 7 says no more
         elif milestone == "generated":
             self._finish(close=False)

@@ -56,9 +56,9 @@ class LogReader:
         return any(it.loads_engine for it in self._sequences)
 
     @property
-    def mixed(self) -> str:
+    def interleaved(self) -> str:
         """Why the lines seem to come from builds that ran at once and cannot be told apart; or nothing."""
-        return next(filter(None, (it.mixed or it.current.mixed for it in self._sequences)), "")
+        return next(filter(None, (it.interleaved or it.current.interleaved for it in self._sequences)), "")
 
     @property
     def sessions(self) -> list[ProviderSession]:

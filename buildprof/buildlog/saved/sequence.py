@@ -30,7 +30,7 @@ class BuildSequence:
         self.current = OpenBuild(next(self._numbers), self.sessions.current)
         self.source = ""
         self.loads_engine = False
-        self.mixed = ""  # why the lines seem to come from two builds at once
+        self.interleaved = ""  # why the lines seem to come from two builds at once
         self._has_builds = False
         self._cut_off = False  # the build before this one was unfinished when this one began
 
@@ -70,7 +70,7 @@ class BuildSequence:
                 build.stated.tool = "trtexec"
         build.recognised |= ours or bool(milestones.UNMISTAKABLE.match(message))
         build.tracker.verbose |= severity == "V" and bool(_VERBOSE.search(line, 0, _REACH))
-        build.since_8 |= "] [TRT] [" in line[:_REACH] or message.startswith(("[MemUsage", "[GraphReduction"))
+        build.is_8_or_later |= "] [TRT] [" in line[:_REACH] or message.startswith(("[MemUsage", "[GraphReduction"))
         build.error_lines.read(own_severity, message, failed=build.closed)
         build.feed(stamp, severity, message, milestone, ours=ours)
         return build
@@ -81,17 +81,17 @@ class BuildSequence:
             command = message.partition(" # ")[2]
             is_another_command = command not in ("", build.stated.command) and "***" not in build.stated.command
             if "exited" in build.seen or is_another_command:
-                self.mixed = "one ends after the next has begun"
+                self.interleaved = "one ends after the next has begun"
         elif milestone == "total" and self._cut_off and "total" in build.seen:
-            self.mixed = "one ends after the next has begun"
+            self.interleaved = "one ends after the next has begun"
         elif milestone == "search" and "timing cache" in message and build.is_searching and not build.after_a_gap:
-            self.mixed = "a second search for tactics begins before the first has ended"
+            self.interleaved = "a second search for tactics begins before the first has ended"
 
     def _next(self, milestone: str) -> OpenBuild:
         last = self.current
         self.current = OpenBuild(next(self._numbers), self.sessions.current)
         self._cut_off = not last.ended
-        self.mixed = self.mixed or last.mixed
+        self.interleaved = self.interleaved or last.interleaved
         if self._is_build(last):
             self._keep(last.number, last.result_before_the_next())
             self._has_builds = True

@@ -259,8 +259,9 @@ def take_provider_options(stated: Stated, options: dict[str, str]) -> None:
     low, opt, high = (
         dict(re.findall(r"([^,]+):([\dx]+)(?:,|$)", options.get(f"trt_profile_{it}_shapes", ""))) for it in POINTS
     )
-    for name in (name for name in low if name in opt and name in high):
-        _shapes(stated, None, name, low[name], opt[name], high[name])
+    for name in low:
+        if name in opt and name in high:
+            _shapes(stated, None, name, low[name], opt[name], high[name])
 
 
 _CAPTURE = re.compile(r"(?<![\\^])\((?!\?)")  # groups would slow down the many lines that match nothing

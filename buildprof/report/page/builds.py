@@ -37,7 +37,7 @@ class MemoryLine:
     points: str  # seconds across; down, from 0 at the highest peak of any line to 100
 
 
-class CloseLook:
+class BuildDetails:
     def __init__(self, trial: TrialRecord, *, first: bool) -> None:
         timeline = trial.result.timeline
         self.trial = trial
@@ -51,7 +51,7 @@ class CloseLook:
         self.layers = heapq.nlargest(most, timeline.layers, key=lambda it: (it.seconds, it.tactics))
 
 
-def close_looks(run: Run) -> list[CloseLook]:
+def build_details(run: Run) -> list[BuildDetails]:
     """The build that the verdict explains, the slowest one delivered, and then the longest."""
     delivered = {piece.trial: piece.seconds for piece in run.delivery.pieces} if run.delivery else {}
     slowest = max(delivered, key=delivered.__getitem__, default=None)
@@ -63,7 +63,7 @@ def close_looks(run: Run) -> list[CloseLook]:
     ]
     builds.sort(key=lambda it: (it.start.role != "whole", -it.result.seconds))
     builds.sort(key=lambda it: (it.start.number != run.bottleneck.trial, it.start.number != slowest))
-    return [CloseLook(trial, first=index == 0) for index, trial in enumerate(builds[:_MOST_BUILDS])]
+    return [BuildDetails(trial, first=index == 0) for index, trial in enumerate(builds[:_MOST_BUILDS])]
 
 
 def _has_detail(timeline: Timeline) -> bool:

@@ -37,13 +37,13 @@ class ModelMap:
         self.cost_source = _COST_SOURCES.get(outline.cost_source or "", "")
         self.folded = _has_copies(outline.root)
         # Seconds a node, in the costliest cell.
-        self.dearest = max(share.seconds / share.nodes for share in shares) if outline.cost_source == "log" else 0.0
+        self.costliest = max(share.seconds / share.nodes for share in shares) if outline.cost_source == "log" else 0.0
 
     def heat(self, share: Share) -> str:
         """On a square-root scale, so that a culprit does not bleach all the rest."""
-        if not self.dearest:
+        if not self.costliest:
             return f"{math.sqrt(share.blamed / share.nodes):.0%}"
-        return f"{min(1, math.sqrt(share.seconds / share.nodes / self.dearest)):.0%}"
+        return f"{min(1, math.sqrt(share.seconds / share.nodes / self.costliest)):.0%}"
 
     def opens(self, module: Module) -> bool:
         """On the way to the culprit, and where most of the model or much of its cost is."""
@@ -52,7 +52,7 @@ class ModelMap:
             return share.blamed < share.nodes
         is_costly = share.seconds > _COSTLY * whole.seconds
         if module.copies > 1:  # only the log tells a block's parts apart
-            return is_costly and self.dearest > 0
+            return is_costly and self.costliest > 0
         return 2 * share.nodes > whole.nodes or is_costly
 
 
