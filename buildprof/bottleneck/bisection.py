@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from .probes import in_parallel
@@ -10,10 +11,10 @@ Shows = Callable[[Sequence[int]], bool]
 _EDGE_PRECISION = 16  # an edge is placed to within this fraction of what is left
 
 
-def first_true(test: Callable[[int], bool], known_true: int, jobs: int, close_enough: Callable[[int], int]) -> int:
-    """The least n in 1..`known_true` that passes, trying `jobs` of them at a time."""
+def first_true(test: Callable[[int], bool], known_true: int, jobs: int, precision: float = math.inf) -> int:
+    """The least n in 1..`known_true` that passes, to within a `precision`th of it, trying `jobs` at a time."""
     low, high = 0, known_true
-    while high - low > max(1, close_enough(high)):
+    while high - low > max(1, high // precision):
         tries = sorted({low + (high - low) * (share + 1) // (jobs + 1) for share in range(jobs)} - {low})
         passed = dict(zip(tries, in_parallel(test, tries, jobs), strict=True))
         high = min([high, *(n for n in tries if passed[n])])
@@ -25,18 +26,17 @@ def core_of(
     nodes: Sequence[int], shows: Shows, jobs: int, progress: Callable[[Sequence[int]], None], *, last: bool = False
 ) -> Sequence[int]:
     """The first, or the last, shortest run within `nodes` that still shows the problem."""
-    for from_start in (not last, last):
 
-        def part(n: int, nodes: Sequence[int] = nodes, from_start: bool = from_start) -> Sequence[int]:
-            return nodes[:n] if from_start else nodes[-n:]
+    def trimmed(run: Sequence[int], precision: int, *, keep_start: bool) -> Sequence[int]:
+        def part(n: int) -> Sequence[int]:
+            return run[:n] if keep_start else run[-n:]
 
-        def close_enough(n: int, first_pass: bool = from_start != last) -> int:
-            # The first edge found bounds the second search, so a small core needs it exact.
-            return n // (_EDGE_PRECISION * (8 if first_pass else 1))
+        shortest = part(first_true(lambda n: shows(part(n)), len(run), min(jobs, 3), precision))
+        progress(shortest)
+        return shortest
 
-        nodes = part(first_true(lambda n: shows(part(n)), len(nodes), min(jobs, 3), close_enough))
-        progress(nodes)
-    return nodes
+    # The first edge found bounds the second search, so a small core needs it exact.
+    return trimmed(trimmed(nodes, 8 * _EDGE_PRECISION, keep_start=not last), _EDGE_PRECISION, keep_start=last)
 
 
 def guilty_in(nodes: Sequence[int], shows: Shows, jobs: int, kinds: Sequence[int], found: list[int]) -> None:

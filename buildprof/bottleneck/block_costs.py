@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from buildprof.graph.partition.subgraphs import Subgraph, with_bridges
@@ -134,18 +134,16 @@ class _BlockProbes:
             self.costs.rest = max(0.0, min(times) - self.costs.seconds[1])
 
     def _pinned(self) -> None:
-        if is_dynamic(self._variant.profiles) and is_dynamic((part := self._all).profiles):
+        if not is_dynamic(self._variant.profiles):
+            return
+        part = self._variant.subgraph(self._first(self.costs.most))
+        if is_dynamic(part.profiles):
             pinned = Subgraph(part.model, pinned_profiles(part.profiles))
             self.costs.fixed_shapes = self._saved("with fixed shapes", pinned) or 0.0
 
-    @property
-    def _all(self) -> Subgraph:
-        return self._variant.subgraph(self._first(self.costs.most))
-
     def _without(self, part: BlockPart) -> Saving | None:
-        costs = self.costs
-        gone = [block[place] for block in self._blocks[: costs.most] for place in sorted(part.places)]
-        kept = set(self._first(costs.most)).difference(gone)
+        gone = [block[place] for block in self._blocks[: self.costs.most] for place in sorted(part.places)]
+        kept = set(self._first(self.costs.most)).difference(gone)
         rest = with_bridges(self._variant.subgraph(kept), self._bridges_over(gone))
         saved = self._saved(f"without {part.what}", rest)
         nodes = self._names([block[place] for block in self._blocks for place in sorted(part.places)])
@@ -165,7 +163,7 @@ class _BlockProbes:
         """By a change to the largest probe. One that makes it far slower is not waited for, and saves nothing."""
         most = self.costs.most
         whole, label = self.costs.seconds[most], f"{counted(most, 'block')} {how}"
-        results = self._trials(label, part, 2 * self._longest, again=lambda it: it.least_seconds < whole)
+        results = self._trials(label, part, 2 * self._longest, again_below=whole)
         known = (it for it in results if it.built or (it.status == "timeout" and it.least_seconds >= whole))
         return max((whole - it.least_seconds for it in known), default=None)
 
@@ -175,7 +173,7 @@ class _BlockProbes:
         return [it.least_seconds for it in results] if all(it.built for it in results) else []
 
     def _trials(
-        self, label: str, part: Subgraph, limit: float = math.inf, again: Callable[[TrialResult], bool] = bool
+        self, label: str, part: Subgraph, limit: float = math.inf, again_below: float = math.inf
     ) -> list[TrialResult]:
         """Two, since the first may pay for kernels that a whole build compiles only once."""
         probe_runner, piece = self._probe_runner, self._variant.written(part, name=f"probe-{hash(label):x}-")
@@ -183,7 +181,7 @@ class _BlockProbes:
         try:
             with self._turns:
                 results = [probe_runner.run(f"probe: {label}", piece, limit)]
-                if results[0].built and again(results[0]):
+                if results[0].built and results[0].least_seconds < again_below:
                     results.append(probe_runner.run(f"probe: {label}", piece, limit, repeat=True))
         finally:
             self._variant.discard(piece)

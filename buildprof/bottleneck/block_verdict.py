@@ -15,7 +15,7 @@ from buildprof.util.units import figure
 from . import thresholds
 from .block_costs import BlockCosts, Saving
 from .free_evidence import CompiledOnce
-from .verdict import common_module
+from .verdict import describe_blocks
 
 
 def explain_blocks(found: BlockCosts, once: CompiledOnce | None, plain: TrialResult, before: Bottleneck) -> Bottleneck:
@@ -26,12 +26,11 @@ def explain_blocks(found: BlockCosts, once: CompiledOnce | None, plain: TrialRes
     count, each = found.count, seconds / found.count
 
     def cost(what: str, nodes: tuple[str, ...], share: float, noise: float = 0.0) -> Cost:
-        least, most = low * max(0.0, share - noise), high * min(1.0, share + noise)
-        return Cost(what, nodes, round(seconds * share, 2), "estimated", round(least, 2), round(most, 2))
+        lowest, highest = low * max(0.0, share - noise), high * min(1.0, share + noise)
+        return Cost(what, nodes, round(seconds * share, 2), "estimated", round(lowest, 2), round(highest, 2))
 
-    place = f" in {module}" if (module := common_module(found.nodes)) else ""
     took = figure(seconds, "estimated", low, high)
-    words = [f"The time goes into its {count} repeated blocks{place}: {took} in all."]
+    words = [f"The time goes into its {describe_blocks(found.nodes, count)}: {took} in all."]
     whole = found.seconds[found.most]
     costs, noise = [cost(f"{count} repeated blocks", found.nodes, 1)], found.noise / whole
     if part := dearest_part(found):
@@ -46,9 +45,11 @@ def explain_blocks(found: BlockCosts, once: CompiledOnce | None, plain: TrialRes
     if found.fixed_shapes - found.noise >= thresholds.LEAST_SHARE_OF_A_SETTING * whole:
         costs.append(cost("dynamic shapes", (), found.fixed_shapes / whole, noise))
         words.append(f"Having dynamic shapes {_percent(found.fixed_shapes / whole, noise)}.")
-    estimate = _whole_build(found, plain, (low, seconds, high))
-    if estimate[1]:
-        words.append(f"The whole build would take {figure(estimate[1], 'estimated', estimate[0], estimate[2])}.")
+    least = likely = most = None  # of the whole build, unless it was measured, or the rest of the model was not
+    if not plain.built and found.rest is not None:
+        least, likely, most = (round(max(_seen(plain), it + _paid_once(found)), 1) for it in (low, seconds, high))
+    if likely:
+        words.append(f"The whole build would take {figure(likely, 'estimated', least, most)}.")
     curve = tuple(
         GrowthPoint(blocks * found.nodes_in_a_block, round(it, 3), "measured")
         for blocks, it in sorted(found.seconds.items())
@@ -59,16 +60,16 @@ def explain_blocks(found: BlockCosts, once: CompiledOnce | None, plain: TrialRes
         costs=tuple(sorted(costs, key=lambda it: -it.seconds)),
     )
     if before.verdict == "region":
-        return replace(explained, explanation=" ".join([before.explanation, *words[: 2 if part else 0]]))
+        return replace(explained, explanation=" ".join([before.explanation, *words[:2]])) if part else explained
     return replace(
         explained,
         verdict="none" if before.verdict == "none" else "spread",
         explanation=" ".join(words),
         ops=(),
         regions=(Suspect((), (), round(seconds, 2), "estimated", "", curve, 0, round(low, 2), round(high, 2)),),
-        low=estimate[0],
-        estimated_seconds=estimate[1],
-        high=estimate[2],
+        low=least,
+        estimated_seconds=likely,
+        high=most,
     )
 
 
@@ -107,13 +108,3 @@ def _all_blocks(found: BlockCosts, plain: TrialResult) -> tuple[float, float, fl
     if found.rest is not None:  # then nothing else can explain the time that the build has taken
         low, high = max(low, least), max(high, 2 * (plain.seconds - once))
     return low, math.sqrt(low * high), high
-
-
-def _whole_build(
-    found: BlockCosts, plain: TrialResult, blocks: tuple[float, float, float]
-) -> tuple[float | None, float | None, float | None]:
-    """Nothing if it was measured, or if the rest of the model was not."""
-    if plain.built or found.rest is None:
-        return None, None, None
-    low, seconds, high = (max(_seen(plain), it + _paid_once(found)) for it in blocks)
-    return round(low, 1), round(seconds, 1), round(high, 1)

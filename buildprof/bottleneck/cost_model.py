@@ -36,6 +36,10 @@ class ProbedCost:
         return [at for subgraph in self.subgraphs for at in subgraph.positions]
 
     @property
+    def longest(self) -> SubgraphNodes:
+        return max(self.subgraphs, key=lambda subgraph: len(subgraph.positions))
+
+    @property
     def period(self) -> int:
         return self.subgraphs[0].period
 
@@ -63,7 +67,7 @@ class CostModel:
         unit = prober.calibration.unit
         self._noise, self._short = unit / 6, _SHORT_LIMIT_UNITS * unit
         # No limit depends on how long the whole build would take.
-        self.longest = max(self._short, thresholds.SHARE_OF_BUDGET_THAT_MATTERS * budget)
+        self.longest_limit = max(self._short, thresholds.SHARE_OF_BUDGET_THAT_MATTERS * budget)
         self.costs: list[ProbedCost] = []  # grows as probes end
 
     def run(self) -> None:
@@ -71,18 +75,16 @@ class CostModel:
         small = []
         for subgraph in self._prober.subgraphs:
             if subgraph.period:
-                step = sorted(
-                    self._structure.fingerprint([at], wired=False) for at in subgraph.steps(0, 1)[: subgraph.period]
-                )
-                identical[tuple(step)].append(subgraph)
+                step = subgraph.steps(0, 1)[: subgraph.period]
+                kinds = sorted(self._structure.fingerprint([at], wired=False) for at in step)
+                identical[tuple(kinds)].append(subgraph)
             elif len(subgraph.positions) > 2 * NODES_IN_A_PROBE:
                 identical[subgraph].append(subgraph)  # it may be slow only as a whole
             else:
                 small += self._cut_for_probes(subgraph.positions)
         # The small and the odd first: they are quick, and likelier to be guilty.
-        work = sorted(
-            [*identical.values(), *([one] for one in small)], key=lambda it: sum(len(one.positions) for one in it)
-        )
+        work = [*identical.values(), *([one] for one in small)]
+        work.sort(key=lambda group: sum(len(one.positions) for one in group))
         in_parallel(self._cost, work, self._prober.jobs)
 
     def look_closer(self, cost: ProbedCost) -> None:
@@ -105,9 +107,10 @@ class CostModel:
 
     def limit(self, positions: Sequence[int]) -> float:
         blatant = max(self._short, thresholds.BLATANT * self._prober.healthy(positions))
-        return max(min(blatant, self.longest), self._prober.threshold(positions))
+        return max(min(blatant, self.longest_limit), self._prober.threshold(positions))
 
-    def weigh(self, positions: Sequence[int], limit: float, *, twice: bool = False) -> ProbedCost | None:
+    def weigh(self, positions: Sequence[int], limit: float | None = None, *, twice: bool = False) -> ProbedCost | None:
+        limit = self.limit(positions) if limit is None else limit
         timing = self._prober.measure(positions, limit)
         if twice and timing and not timing.at_least:
             timing = self._prober.measure_again(positions, timing, limit)
@@ -122,13 +125,9 @@ class CostModel:
             lead_in, its_seconds = self._lead_in(longest)
             collector = self._structure.collector(longest.steps(1, 2)) if longest.period else None
             context_nodes = lead_in if collector is None else (*lead_in, collector)
-            growth = self._growth(longest, context_nodes, its_seconds)
-            cost = (
-                ProbedCost(tuple(subgraphs), growth, longest.period or 1, context_nodes, collector) if growth else None
-            )
-        else:
-            cost = self.weigh(longest.positions, self.limit(longest.positions))
-        if cost:
+            if growth := self._growth(longest, context_nodes, its_seconds):
+                self.costs.append(ProbedCost(tuple(subgraphs), growth, longest.period or 1, context_nodes, collector))
+        elif cost := self.weigh(longest.positions):
             self.costs.append(cost)
 
     def _lead_in(self, subgraph: SubgraphNodes) -> tuple[tuple[int, ...], float]:
@@ -143,10 +142,8 @@ class CostModel:
     def _growth(self, subgraph: SubgraphNodes, context_nodes: tuple[int, ...], its_seconds: float) -> Growth | None:
         """Build ever more of the run's steps, until the times are large enough to show a slope."""
         points: list[Point] = []
-        count: int | None = min(
-            subgraph.count,
-            math.ceil((_FIRST_PROBE if subgraph.period else NODES_IN_A_PROBE / 2) / (subgraph.period or 1)),
-        )
+        first = math.ceil(_FIRST_PROBE / subgraph.period) if subgraph.period else NODES_IN_A_PROBE // 2
+        count: int | None = min(subgraph.count, first)
         while count:
             nodes = subgraph.steps(0, count)
             limit = self.limit(nodes) + its_seconds
@@ -166,11 +163,8 @@ class CostModel:
         points = sorted([*earlier, point])
         steep = Growth(tuple(points), self._noise).power >= thresholds.STEEP
         blatant = point.seconds >= thresholds.BLATANT * self._prober.healthy(subgraph.steps(0, point.count))
-        return (
-            steep
-            and not (blatant or point.at_least or point.seconds > self._short)
-            and self._next_count(points, subgraph) is None
-        )
+        is_beyond_doubt = blatant or point.at_least or point.seconds > self._short
+        return steep and not is_beyond_doubt and self._next_count(points, subgraph) is None
 
     def _next_count(self, points: list[Point], subgraph: SubgraphNodes) -> int | None:
         timed = [point for point in points if not point.at_least]
@@ -179,7 +173,7 @@ class CostModel:
             return (ceiling or 0) // 3 or (1 if ceiling == 2 else None)
         top = timed[-1]
         # Below a count that timed out, each further guess may cost a whole limit, so less is enough.
-        enough = min(self.longest, self.limit(subgraph.steps(0, top.count))) / (3 if ceiling is None else 5)
+        enough = min(self.longest_limit, self.limit(subgraph.steps(0, top.count))) / (3 if ceiling is None else 5)
         if top.seconds < enough and top.count < subgraph.count:
             if ceiling is None:
                 return min(subgraph.count, top.count * (3 if top.seconds < 2 * self._noise else 2))

@@ -87,9 +87,8 @@ class Diagnosis:
     @property
     def is_narrowed_down(self) -> bool:
         """To blame nearly all of a model is to say little."""
-        return (
-            0 < sum(len(it.positions) for it in self.culprits) <= thresholds.NEARLY_ALL_NODES * len(self.variant.flow)
-        )
+        blamed = sum(len(it.positions) for it in self.culprits)
+        return 0 < blamed <= thresholds.NEARLY_ALL_NODES * len(self.variant.flow)
 
     @property
     def blamed(self) -> list[Culprit]:
@@ -108,15 +107,14 @@ class Diagnosis:
         return replace(found, sources=sources)
 
     def _verdict(self) -> Bottleneck:
-        found = self._from_the_log()
-        if self.proved:
-            found = explain(self.proved, found, self.result)
+        by_the_log = self._from_the_log()
+        found = explain(self.proved, by_the_log, self.result) if self.proved else by_the_log
         rolled = self.seconds_with_loops_rolled
         if rolled is not None and rolled < self.result.seconds and found.verdict in ("unknown", "spread"):
             return explain_by_recurrences(self.variant, self.variant.recurrences, rolled, self.result)
         if self.block_costs:
             if self.culprits and not self.is_narrowed_down:
-                found = self._from_the_log()
+                found = by_the_log
             return explain_blocks(self.block_costs, self.blocks_compiled_once, self.result, found)
         if self.broke or self.was_killed or self.result.status == "out_of_memory":
             return found

@@ -30,18 +30,25 @@ _MOST_KINDS_LISTED = 20
 
 def guilty_nodes(result: TrialResult, model: Model) -> list[str]:
     """The nodes of `model` that the builder's error points to, and those that it would refuse next."""
-    return list(dict.fromkeys([*_named(result, model), *_of_unknown_ops(result, model)]))
+    named, unknown = _faults(result, model)
+    return list(dict.fromkeys([*named, *unknown]))
 
 
 def _nodes(model: Model) -> dict[str, NodeProto]:
     return {node.name: node for node in all_nodes(model.proto.graph)}
 
 
-def _named(result: TrialResult, model: Model) -> list[str]:
-    in_file, nodes = list(model.origins), _nodes(model)
+def _faults(result: TrialResult, model: Model) -> tuple[list[str], list[str]]:
+    """The nodes that the error names; and all those of an unknown op, since the parser may stop at the first."""
+    in_file, nodes, reasons = list(model.origins), _nodes(model), result.error.splitlines()
     names = (in_file[it] if isinstance(it, int) and 0 <= it < len(in_file) else it for it in result.rejected_nodes)
     error = _ENDS_OF_A_FOREIGN_NODE.sub("", result.error)  # the fault may lie anywhere between them
-    return [str(name) for name in names if name in nodes] or nodes_named_in(error, nodes) or _writers(error, nodes)
+    named = [str(name) for name in names if name in nodes] or nodes_named_in(error, nodes) or _writers(error, nodes)
+    kinds = {nodes[name].op_type for name in named if not bodies_of(nodes[name])}
+    own_reasons = {kind: [it for it in reasons if it.startswith(f"{kind}: ")] or reasons for kind in kinds}
+    ops = {kind for kind in kinds if any(map(_UNKNOWN_OP.search, own_reasons[kind]))}
+    unknown = [name for name, it in nodes.items() if it.op_type in ops or (not result.parsed and is_never_parsed(it))]
+    return named, unknown
 
 
 def _writers(error: str, nodes: Mapping[str, NodeProto]) -> list[str]:
@@ -52,29 +59,19 @@ def _writers(error: str, nodes: Mapping[str, NodeProto]) -> list[str]:
     return list(dict.fromkeys(writers[it] for it in named if it not in operands))
 
 
-def _of_unknown_ops(result: TrialResult, model: Model) -> list[str]:
-    """The parser may stop at the first, but it would refuse them all."""
-    nodes, reasons = _nodes(model), result.error.splitlines()
-    kinds = {nodes[name].op_type for name in _named(result, model) if not bodies_of(nodes[name])}
-    own_reasons = {kind: [it for it in reasons if it.startswith(f"{kind}: ")] or reasons for kind in kinds}
-    unknown = {kind for kind in kinds if any(map(_UNKNOWN_OP.search, own_reasons[kind]))}
-    return [name for name, it in nodes.items() if it.op_type in unknown or (not result.parsed and is_never_parsed(it))]
-
-
 def folding_might_help(result: TrialResult, model: Model) -> bool:
     """TensorRT often refuses an operand that is computed, and takes the same one as a constant."""
-    guilty = [model.nodes[name] for name in guilty_nodes(result, model) if name in model.nodes]
-    if not guilty:
+    named, unknown = ([model.nodes[it] for it in names if it in model.nodes] for names in _faults(result, model))
+    if not (named or unknown):
         return result.parsed
     flow = Dataflow(model)
-    computed = {name for name, node in flow.shape_nodes.items() if node.op_type != "Constant"} - flow.data_dependent(
-        set()
-    )
+    computed = {name for name, node in flow.shape_nodes.items() if node.op_type != "Constant"}
+    computed -= flow.data_dependent(set())
     # An op that TensorRT lacks has to fold away altogether. Simplifiers also undo lists of a fixed length.
-    if unknown := [model.nodes[name] for name in _of_unknown_ops(result, model) if name in model.nodes]:
+    if unknown:
         operands = (name for node in unknown if "Sequence" not in node.op_type for name in node.input if name)
         return all(name in computed or name in model.constants for name in operands)
-    return any(bodies_of(node) or not computed.isdisjoint((*node.input, *node.output)) for node in guilty)
+    return any(bodies_of(node) or not computed.isdisjoint((*node.input, *node.output)) for node in named)
 
 
 def folding_did_help(result: TrialResult, model: Model, folded: Model) -> bool:
@@ -112,21 +109,22 @@ def describe_failure(
         return Finding("builder_killed", f"{error}. That is no fault of the model or of TensorRT. {remedy}", "error")
     if result.status == "out_of_memory":
         remedy = for_lack_of(result.short_of or "host", with_flags=True)
-        message = f"The build ran out of {what_ran_out(result)}{where}. {error and f'{error}. '}{remedy}"
-        return Finding("out_of_memory", message, "error")
+        message = f"The build ran out of {what_ran_out(result)}{where}"
+        return Finding("out_of_memory", ". ".join(filter(None, (message, error, remedy))), "error")
     if result.status == "crashed":
         return Finding("builder_crashed", f"The builder crashed: {error}. {AFTER_A_CRASH}", "error")
-    advice = [] if result.parsed else [*advice_on(guilty, error), *(_on_rtx(guilty, model) if builder == "rtx" else ())]
+    advice = []
     if onnxruntime_error:
-        invalid = (
+        advice.append(
             f"onnxruntime rejects the model too ({onnxruntime_error.rstrip('.')}), so the export or the shapes given "
             "are at fault. Check the shapes, and export it again with another exporter or opset."
         )
-        advice.insert(0, invalid)
     if not result.parsed:
-        remedy = for_a_refused_op(with_flags=True)
-        message = f"TensorRT's parser rejects the model{where}: {error}. {' '.join(advice) or remedy}"
-        return Finding("parse_failed", message, "error")
+        advice += advice_on(guilty, error)
+        if builder == "rtx":
+            advice += _on_rtx(guilty, model)
+        remedy = " ".join(advice) or for_a_refused_op(with_flags=True)
+        return Finding("parse_failed", f"TensorRT's parser rejects the model{where}: {error}. {remedy}", "error")
     remedy = f"Check that the shapes suit the model; if they do, change {'that op' if guilty else 'the op at fault'}."
     return Finding("build_failed", f"The build fails{where}: {error}. {' '.join(advice) or remedy}", "error")
 
@@ -149,7 +147,8 @@ def _on_rtx(guilty: Sequence[NodeProto], model: Model) -> list[str]:
     if not kinds:
         return []
     also = "" if refused.issuperset(kinds) else f"The model has {listed(kinds)} too. "
+    padding = ", or pad to a fixed size and mask" if "NonZero" in kinds else ""
     return [
         f"{also}The lack of {listed(kinds)} is TensorRT-RTX's alone: classic TensorRT has it (--builder tensorrt). "
-        f"For RTX, run that part outside the engine{', or pad to a fixed size and mask' * ('NonZero' in kinds)}."
+        f"For RTX, run that part outside the engine{padding}."
     ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -15,7 +14,7 @@ from buildprof.util.units import Basis, figure, format_seconds, listed
 from . import thresholds
 from .from_log import recompiled
 from .probes import opaque_seconds
-from .verdict import common_module
+from .verdict import describe_blocks, in_module
 
 
 @dataclass(frozen=True)
@@ -51,35 +50,36 @@ class CompiledOnce:
 def explain_by_one_block(once: CompiledOnce, plain: TrialResult, before: Bottleneck) -> Bottleneck:
     """`plain` is the build of the whole model, and `before` what its log says."""
     if any(it.result.cached for it in once.parts):  # their times are not those of a compile
-        reused = f" One of its {_named(once.nodes, once.count)} was compiled for them all, in an earlier run."
+        reused = f" One of its {describe_blocks(once.nodes, once.count)} was compiled for them all, in an earlier run."
         return replace(before, explanation=before.explanation + reused)
-    seconds, basis = _of_all_blocks(once, plain)
-    took = f": {figure(seconds, basis)} of your build" * (seconds > 0)
-    are_left = _has_blocks_left(plain)
-    stopped = ", which was stopped before it had compiled them" * bool(took and are_left)
-    words = [
-        f"The time comes from the number of its repeated blocks{_place(once.nodes)}{took}{stopped}.",
-        _what_the_cure_shows(once),
-    ]
-    blocks = [Cost(f"{once.count} repeated blocks", once.nodes, round(seconds, 2), basis)] * (seconds > 0)
+    seconds, are_left = _of_all_blocks(once, plain), _has_blocks_left(plain)
+    basis: Basis = "estimated" if plain.built else "lower_bound"
+    blocks = Cost(f"{once.count} repeated blocks", once.nodes, round(seconds, 2), basis)
     others = [*_dear_parts(once, plain), *_timed_layers(plain, before)]
-    words += [f"Another cost is {it.what}: {figure(it.seconds, it.basis)}." for it in others]
-    rank = max(seconds, once.likely_least * are_left)
-    costs = sorted([*blocks, *others], key=lambda it: -(rank if it.nodes is once.nodes else it.seconds))
-    if costs and costs[0].nodes is not once.nodes:  # the blocks are not the answer
+    rank = max(seconds, once.likely_least) if are_left else seconds
+    costs = sorted([blocks, *others] if seconds > 0 else others, key=lambda it: -(rank if it is blocks else it.seconds))
+    if costs and costs[0] is not blocks:
         lead = f"The time goes mostly into {costs[0].what}: {figure(costs[0].seconds, costs[0].basis)}."
         words = [before.explanation if before.verdict == "layers" else lead, _what_the_cure_shows(once)]
         return replace(before, explanation=" ".join(words), costs=tuple(costs))
+    stopped = ", which was stopped before it had compiled them" if are_left else ""
+    took = f": {figure(seconds, basis)} of your build{stopped}" if seconds > 0 else ""
+    words = [
+        f"The time comes from the number of its repeated blocks{in_module(once.nodes)}{took}.",
+        _what_the_cure_shows(once),
+        *(f"Another cost is {it.what}: {figure(it.seconds, it.basis)}." for it in others),
+    ]
     if any(it.seconds > seconds for it in others):
         words.append(f"Going by one block's time, all {once.count} would have cost more than that.")
-    words += ["--baseline lets your build end, and so measures them all."] * are_left
+    if are_left:
+        words.append("--baseline lets your build end, and so measures them all.")
     return replace(
         before,
         verdict="spread",
         nodes=(),
         ops=before.ops if before.verdict == "layers" else (),
         explanation=" ".join(words) + recompiled(plain.timeline),
-        blocks=Blocks(once.count, round(seconds / once.count, 3), basis) if blocks else None,
+        blocks=Blocks(once.count, round(seconds / once.count, 3), basis) if seconds > 0 else None,
         costs=tuple(costs),
     )
 
@@ -89,7 +89,7 @@ def explain_by_elimination(nodes: tuple[str, ...], count: int, plain: TrialResul
     seconds = plain.timeline.work["compiler"]
     basis: Basis = "estimated" if plain.built else "lower_bound"
     words = (
-        f"The time goes into the ForeignNodes that hold its {_named(nodes, count)}: {figure(seconds, basis)}. "
+        f"The time goes into the ForeignNodes that hold its {describe_blocks(nodes, count)}: {figure(seconds, basis)}. "
         f"{before.explanation}{recompiled(plain.timeline)}"
     )
     blocks = Cost(f"{count} repeated blocks", nodes, round(seconds, 2), basis)
@@ -102,23 +102,13 @@ def _has_blocks_left(plain: TrialResult) -> bool:
     return plain.cut_short and not (compiled and all(compiled))
 
 
-def _place(nodes: Sequence[str]) -> str:
-    return f" in {module}" if (module := common_module(nodes)) else ""
-
-
-def _named(nodes: Sequence[str], count: int) -> str:
-    return f"{count} repeated blocks{_place(nodes)}"
-
-
-def _of_all_blocks(once: CompiledOnce, plain: TrialResult) -> tuple[float, Basis]:
+def _of_all_blocks(once: CompiledOnce, plain: TrialResult) -> float:
     """What the log does not time of `plain`, less what the cure spent in that way on all but the blocks."""
     rest = sum(opaque_seconds(it.result) for it in once.rest)
     spent = opaque_seconds(plain) if plain.built else _on_an_idle_host(plain)
     # Each piece of the rest paid for a new process, so too much may be taken off; but no less is left than one block.
     one_block = max((_on_an_idle_host(it.result) for it in once.blocks), default=0.0)
-    return max(
-        spent - rest, one_block if _has_blocks_left(plain) else min(spent, one_block)
-    ), "estimated" if plain.built else "lower_bound"
+    return max(spent - rest, one_block if _has_blocks_left(plain) else min(spent, one_block))
 
 
 def _on_an_idle_host(result: TrialResult) -> float:
@@ -131,7 +121,8 @@ def _what_the_cure_shows(once: CompiledOnce) -> str:
         return f"With one block compiled for all {once.count}, the model builds in {format_seconds(once.seconds)}."
     blocks = listed([f"{format_seconds(it.result.seconds)} (one for {it.copies})" for it in once.blocks], 3)
     rest = sum(it.result.seconds for it in once.rest)
-    return f"Built alone, a block took {blocks}{f'; the rest of the model took {format_seconds(rest)}' * (rest > 0)}."
+    of_the_rest = f"; the rest of the model took {format_seconds(rest)}" if rest > 0 else ""
+    return f"Built alone, a block took {blocks}{of_the_rest}."
 
 
 def _dear_parts(once: CompiledOnce, plain: TrialResult) -> list[Cost]:
@@ -152,4 +143,5 @@ def _timed_layers(plain: TrialResult, before: Bottleneck) -> list[Cost]:
     nodes = before.nodes or tuple(before.node_seconds)[:3]
     seconds = round(plain.seconds - opaque_seconds(plain), 2)
     basis: Basis = "measured" if plain.built else "lower_bound"
-    return [Cost(f"timing tactics{f', above all for {listed(nodes, 3)}' * bool(nodes)}", nodes, seconds, basis)]
+    what = f"timing tactics, above all for {listed(nodes, 3)}" if nodes else "timing tactics"
+    return [Cost(what, nodes, seconds, basis)]

@@ -18,6 +18,8 @@ from buildprof.util.units import Basis, counted, figure, format_seconds, listed,
 from . import thresholds
 from .layer_nodes import with_model_nodes
 
+OpTypes = Mapping[str, str]  # by node
+Origins = Mapping[str, tuple[str, ...]]  # the user's nodes behind each node
 _SEPARATORS = re.compile(r"[\s,()\[\]{}'\"|]+|\.\.\.")
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WEIGHT_CARRIERS = ("Constant", "Identity")
@@ -39,13 +41,11 @@ def read_from_log(result: TrialResult, model: Model, *, fits: bool) -> Bottlenec
     return blame(replace(result, timeline=replace(result.timeline, layers=layers)), op_types, model.origins, fits=fits)
 
 
-def blame(
-    result: TrialResult, op_types: Mapping[str, str], origins: Mapping[str, tuple[str, ...]], *, fits: bool
-) -> Bottleneck:
-    """The verdict on a build whose layers know their nodes. `origins` gives the user's nodes behind each."""
+def blame(result: TrialResult, op_types: OpTypes, origins: Origins, *, fits: bool) -> Bottleneck:
+    """The verdict on a build whose layers know their nodes."""
     timeline = result.timeline
     tactic_seconds = sum(timeline.work.get(kind, 0.0) for kind in TACTIC_WORK)
-    traced = sum(layer.seconds for layer in timeline.layers if _paying(layer, op_types))
+    traced = sum(layer.seconds for layer in timeline.layers if _charged_nodes(layer, op_types))
     found = Bottleneck(
         ops=_by_op_type(timeline.layers, op_types),
         trial=result.number,
@@ -64,7 +64,7 @@ def blame(
         explanation = f"{where}, and {tactics}. {_about_the_slowest(timed, op_types, origins)}"
         if len(timed) < len(timeline.layers):
             explanation += " A ForeignNode was still being compiled, and may cost more."
-        slowest = (node for it in _slowest(timed) for node in _paying(it, op_types) or it.nodes)
+        slowest = (node for it in _slowest(timed) for node in _charged_nodes(it, op_types) or it.nodes)
         return replace(found, verdict="layers", nodes=_user_names(slowest, origins), explanation=explanation)
     silent = ", and the log times no op inside one" if main == "compiler" else ""
     tuned = _user_names(timeline.tuned, origins)
@@ -72,22 +72,20 @@ def blame(
     return replace(found, explanation=f"{where}{silent}.{inside}{recompiled(timeline)}")
 
 
-def slowest_and_its_like(layers: Sequence[LayerTime], op_types: Mapping[str, str]) -> list[LayerTime]:
+def slowest_and_its_like(layers: Sequence[LayerTime], op_types: OpTypes) -> list[LayerTime]:
     """The first layer of a kind may pay for kernels that the others reuse; without it, the next would."""
 
     def kind(layer: LayerTime) -> object:
-        ops = sorted(op_types.get(node, "") for node in _paying(layer, op_types))
+        ops = sorted(op_types.get(node, "") for node in _charged_nodes(layer, op_types))
         return (layer.work, ops) if ops else layer.name
 
     of_the_slowest = kind(layers[0])
     return [layer for layer in layers if kind(layer) == of_the_slowest]
 
 
-def _about_the_slowest(
-    layers: Sequence[LayerTime], op_types: Mapping[str, str], origins: Mapping[str, tuple[str, ...]]
-) -> str:
+def _about_the_slowest(layers: Sequence[LayerTime], op_types: OpTypes, origins: Origins) -> str:
     slowest, *others = slowest_and_its_like(layers, op_types)
-    nodes = _user_names(_paying(slowest, op_types), origins)
+    nodes = _user_names(_charged_nodes(slowest, op_types), origins)
     is_unnamed = UNNAMED_LAYER.search(slowest.name) and slowest.work != "reformat"
     name = " + ".join(nodes) if nodes and is_unnamed else slowest.name
     text = f"The slowest layer was {shortened(name, _LONGEST_NAME)} ({figure(*_time_of([slowest]))})."
@@ -102,7 +100,7 @@ def _time_of(layers: Sequence[LayerTime]) -> tuple[float, Basis]:
     return round(sum(layer.seconds for layer in layers), 3), basis
 
 
-def _user_names(nodes: Iterable[str], origins: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
+def _user_names(nodes: Iterable[str], origins: Origins) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for node in nodes for name in origins.get(node, ())))
 
 
@@ -123,13 +121,11 @@ def _slowest(layers: Sequence[LayerTime]) -> Iterator[LayerTime]:
             return
 
 
-def _by_user_node(
-    layers: Sequence[LayerTime], op_types: Mapping[str, str], origins: Mapping[str, tuple[str, ...]]
-) -> dict[str, float]:
+def _by_user_node(layers: Sequence[LayerTime], op_types: OpTypes, origins: Origins) -> dict[str, float]:
     """Only those that were timed alone. A node that stands for several of the user's goes by the first."""
     seconds: dict[str, float] = defaultdict(float)
     for layer in layers:
-        if len(nodes := _paying(layer, op_types)) == 1 and origins.get(nodes[0]):
+        if len(nodes := _charged_nodes(layer, op_types)) == 1 and origins.get(nodes[0]):
             seconds[origins[nodes[0]][0]] += layer.seconds
     return {name: round(spent, 3) for name, spent in sorted(seconds.items(), key=lambda it: -it[1]) if spent >= 0.001}
 
@@ -137,24 +133,24 @@ def _by_user_node(
 def _by_work(result: TrialResult) -> tuple[Cost, ...]:
     timeline = result.timeline
     basis: Basis = "lower_bound" if result.cut_short else "measured"
-    kinds = (kind for kind in timeline.work if timeline.share(kind) >= thresholds.LEAST_SHARE_LISTED)
     return tuple(
-        Cost(WORK_NAMES[kind], (), round(timeline.work[kind], 2), basis)
-        for kind in sorted(kinds, key=timeline.work.__getitem__, reverse=True)
+        Cost(WORK_NAMES[kind], (), round(seconds, 2), basis)
+        for kind, seconds in sorted(timeline.work.items(), key=lambda it: -it[1])
+        if timeline.share(kind) >= thresholds.LEAST_SHARE_LISTED
     )
 
 
 def recompiled(timeline: Timeline) -> str:
     layer = next((layer for layer in timeline.layers if layer.work == "compiler"), None)
-    if not layer or (len(layer.precisions) < 2 and (layer.blocks < 2 or not layer.finished)):
-        return ""
-    if len(layer.precisions) < 2:
+    if layer and len(layer.precisions) > 1:
+        each = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in layer.precisions.items())
+        return f" The slowest ForeignNode was compiled once per precision: {each}."
+    if layer and layer.blocks > 1 and layer.finished:
         return f" The slowest ForeignNode was compiled {layer.blocks} times, and only one result is kept."
-    each = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in layer.precisions.items())
-    return f" The slowest ForeignNode was compiled once per precision: {each}."
+    return ""
 
 
-def _paying(layer: LayerTime, op_types: Mapping[str, str]) -> Sequence[str]:
+def _charged_nodes(layer: LayerTime, op_types: OpTypes) -> Sequence[str]:
     """The nodes that a layer's time is for."""
     if layer.work == "compiler":  # the log does not time its members, and sharing its time out would be invention
         return ()
@@ -163,12 +159,12 @@ def _paying(layer: LayerTime, op_types: Mapping[str, str]) -> Sequence[str]:
     return main or [name for name in layer.nodes if op_types.get(name) not in _WEIGHT_CARRIERS] or layer.nodes
 
 
-def _by_op_type(layers: Sequence[LayerTime], op_types: Mapping[str, str]) -> tuple[OpCost, ...]:
+def _by_op_type(layers: Sequence[LayerTime], op_types: OpTypes) -> tuple[OpCost, ...]:
     """A fused layer is timed as one, so its ops are listed together."""
     rows: dict[str, list[LayerTime]] = defaultdict(list)
     members: dict[str, set[str]] = defaultdict(set)
     for layer in layers:
-        nodes = _paying(layer, op_types)
+        nodes = _charged_nodes(layer, op_types)
         unmapped = {"compiler": "ForeignNode", "reformat": "(reformat)"}.get(layer.work, "(unnamed layer)")
         kinds = sorted({op_types.get(node, unmapped) for node in nodes} or {unmapped})
         rows[label := " + ".join(kinds)].append(layer)

@@ -34,7 +34,7 @@ def with_foreign_members(layers: Sequence[LayerTime], model: Model) -> tuple[Lay
     """A ForeignNode is named after its ends. Where the log lists no members, they are taken to be the nodes that lead
     to its last one, back to its first or to another layer."""
     order = {name: index for index, name in enumerate(model.nodes)}
-    writer = {name: node.name for node in model.nodes.values() for name in writes(node)}
+    writer = {name: node.name for name, node in model.index.writers.items()}
     taken = {name for layer in layers if layer.work != "reformat" for name in layer.nodes}
     foreign = [layer for layer in layers if layer.work == "compiler"]
     owners = _owners(model)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -36,7 +37,7 @@ class Locator:
             self._cost_model.run()
             suspects = self._suspects()
             if not suspects:
-                in_parallel(self._cost_model.look_closer, list(self._cost_model.costs), 1)
+                in_parallel(self._cost_model.look_closer, list(self._cost_model.costs), jobs=1)
                 suspects = self._suspects()
             in_parallel(lambda it: self._narrow(*it), self._accuse(suspects), self._prober.jobs)
             if not found.culprits:
@@ -57,7 +58,7 @@ class Locator:
     def _suspects(self) -> list[ProbedCost]:
         cost_model, reference = self._cost_model, self._prober.calibration.rate
         ordinary = [cost for cost in cost_model.costs if not self._is_suspect(cost)]
-        rates = [rate for cost in ordinary for rate in [self._rate(cost)] * len(cost.positions)]
+        rates = [rate for cost in ordinary for rate in [self._rate(cost)] * len(cost.positions)]  # one for each node
         self._prober.rate = max(reference, statistics.median(rates or [0]))
         # A lower bound has to be high enough to convict, by the model's own rate too.
         for cost in [it for it in cost_model.costs if it.basis == "lower_bound"]:
@@ -116,7 +117,7 @@ class Locator:
         )
 
     def _narrow(self, cost: ProbedCost, culprit: Culprit) -> None:
-        run = max(cost.subgraphs, key=lambda subgraph: len(subgraph.positions))
+        run = cost.longest
         if cost.period >= BLOCK and self._prober.is_slow(run.steps(0, 1)[: cost.period]):
             self._blame_in_every_block(cost, run.steps(0, 1)[: cost.period], culprit)
         elif cost.period and not self._cost_model.is_uniform(run):
@@ -139,7 +140,7 @@ class Locator:
         if not self._prober.is_slow(run.positions[-len(head) :]):
             wider = run.positions[: 2 * len(head)]  # the culprit may reach past the last probe's end
             self._narrow_to(wider if self._prober.is_slow(wider) else head, culprit.positions)
-            weighed = self._cost_model.weigh(culprit.positions, self._cost_model.longest)
+            weighed = self._cost_model.weigh(culprit.positions, self._cost_model.longest_limit)
             culprit.growth = None
             if weighed:
                 culprit.seconds, culprit.basis = weighed.seconds, weighed.basis
@@ -152,7 +153,7 @@ class Locator:
         if width >= run.count or self._prober.is_slow(run.steps(run.count - width, run.count)):
             return
         starts = run.count - width
-        healthy = first_true(lambda at: not self._prober.is_slow(run.steps(at, at + width)), starts, 1, lambda at: 1)
+        healthy = first_true(lambda at: not self._prober.is_slow(run.steps(at, at + width)), starts, jobs=1)
         culprit.positions[:] = run.steps(0, healthy - 1 + width)
         culprit.seconds = cost.growth.seconds(healthy - 1 + width)
 
@@ -162,27 +163,21 @@ class Locator:
         pattern = [self._structure.kinds[at] for at in guilty]
         kinds = [self._structure.kinds[at] for at in cost.positions]
         starts = [at for at in range(len(kinds)) if kinds[at : at + len(pattern)] == pattern]
-        culprit.positions[:] = {
-            *guilty,
-            *(at for start in starts for at in cost.positions[start : start + len(pattern)]),
-        }
+        copies = (at for start in starts for at in cost.positions[start : start + len(pattern)])
+        culprit.positions[:] = {*guilty, *copies}
         culprit.growth, culprit.unrolled_steps = None, 0
 
     def _look_inside_a_block(self) -> None:
         cost = self._found.blocks
-        if (
-            not cost or self._prober.needs_context_nodes
-        ):  # which costs far more than a part of a block, and would hide it
+        if not cost or self._prober.needs_context_nodes:  # those cost far more than a part of a block, and hide it
             return
-        run = max(cost.subgraphs, key=lambda subgraph: len(subgraph.positions))
+        run = cost.longest
         starts = set(self._prober.variant.planner.block_starts)
         first = next((at for at in range(run.period) if run.positions[at] in starts), 0)
         block = run.positions[first : first + run.period]
-        size = -(-len(block) // _PARTS_OF_A_BLOCK)
+        size = math.ceil(len(block) / _PARTS_OF_A_BLOCK)
         parts = [block[at : at + size] for at in range(0, len(block), size)]
-        weighed = in_parallel(
-            lambda it: self._cost_model.weigh(it, self._cost_model.limit(it), twice=True), parts, self._prober.jobs
-        )
+        weighed = in_parallel(lambda it: self._cost_model.weigh(it, twice=True), parts, self._prober.jobs)
         costs = sorted(filter(None, weighed), key=lambda it: -it.seconds)
         if len(costs) < 2 or (seconds := costs[0].seconds * cost.count) < self._matters:
             return

@@ -7,9 +7,6 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
-# Classic TensorRT has these, or ships plugins for them. TensorRT-RTX 1.7 does not.
-_ONLY_CLASSIC = ("NonZero", "RoiAlign", "DeformConv")
-
 
 @dataclass(frozen=True)
 class Family:
@@ -23,6 +20,8 @@ def _among(*op_types: str) -> Callable[[NodeProto], bool]:
     return lambda node: node.op_type in op_types and node.domain in ("", "ai.onnx")
 
 
+# Classic TensorRT has these, or ships plugins for them. TensorRT-RTX 1.7 does not.
+only_classic_has = _among("NonZero", "RoiAlign", "DeformConv")
 _QUANTIZE_ANEW = (
     "TensorRT takes only QuantizeLinear and DequantizeLinear pairs with zero points of 0. Build the float model with "
     "--fp16, or quantize that with `python -m modelopt.onnx.quantization --onnx_path FLOAT.onnx`."
@@ -59,10 +58,6 @@ _FAMILIES = (
 
 def is_never_parsed(node: NodeProto) -> bool:
     return any(family.never_parsed and family.has(node) for family in _FAMILIES)
-
-
-def only_classic_has(node: NodeProto) -> bool:
-    return _among(*_ONLY_CLASSIC)(node)
 
 
 def advice_on(refused: Iterable[NodeProto], error: str) -> list[str]:

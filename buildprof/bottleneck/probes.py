@@ -102,8 +102,11 @@ class ProbeRunner:
 
     def give_jobs(self, jobs: int) -> None:
         """Probes that have no job are paused."""
-        self.slots.resize(jobs if self.executor.can_pause else max(1, jobs))
-        for place, trial in enumerate(list(self.slots.trials) if self.executor.can_pause else ()):
+        if not self.executor.can_pause:
+            self.slots.resize(max(1, jobs))
+            return
+        self.slots.resize(jobs)
+        for place, trial in enumerate(list(self.slots.trials)):
             self.executor.pause(trial, place >= jobs)
 
     def stop(self) -> None:
@@ -138,8 +141,8 @@ class ProbeRunner:
             return Variant(model, complete_profiles(model, [])[0], scratch)
 
         def seconds(variant: Variant, *, again: bool = False) -> float:
-            name = variant.model.source.stem
-            result = probe_runner.run(f"calibration: {name}{' again' * again}", variant.whole(), limit, repeat=again)
+            label = f"calibration: {variant.model.source.stem}{' again' if again else ''}"
+            result = probe_runner.run(label, variant.whole(), limit, repeat=again)
             if variant is two and not result.built:
                 raise TransformError(f"two healthy layers do not build with these settings ({result.error[:200]})")
             return max(opaque_seconds(result), 0.01)
@@ -222,9 +225,8 @@ class Prober:
         part = with_concats_trimmed(self.variant.subgraph(positions))
         if self._on_classic_compiler:
             part = with_entry_casts(part)
-        piece = self.variant.written(
-            part, name=f"probe-{threading.get_ident()}-", convert=self.probe_runner.settings.fp16
-        )
+        name = f"probe-{threading.get_ident()}-"
+        piece = self.variant.written(part, name=name, convert=self.probe_runner.settings.fp16)
         label = f"probe: {counted(len(positions), 'node')} from {self.variant.name_at(positions[0])}"
         try:
             return self.probe_runner.run(label, piece, limit, repeat=repeat)

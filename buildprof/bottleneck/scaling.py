@@ -62,9 +62,8 @@ class Growth:
             along = math.exp(min((count - top.count) * math.log(self._slope[1]), math.log(_LONGEST)))
         else:
             near = min(count / top.count, thresholds.TRUSTED_REACH)
-            along = near ** min(self.power, thresholds.STEEPEST_POWER) * (count / top.count / near) ** min(
-                self.power, 2
-            )
+            far = count / top.count / near
+            along = near ** min(self.power, thresholds.STEEPEST_POWER) * far ** min(self.power, 2)
         bounds = [it.seconds * count / it.count for it in self.points if top.count <= it.count <= count]
         return min(_LONGEST, max([top.seconds * along, *bounds]))
 

@@ -49,7 +49,8 @@ def sources_of(model: Model, names: Collection[str], *, as_a_whole: bool = False
         return (calls[-1],)
     blocks = Counter(name[: match.start()] + "*" for name in names if (match := re.search(r"(?<=\.)\d+/", name)))
     module = next((it for it, count in blocks.most_common(1) if count >= _NEARLY_ALL * len(wanted)), None)
-    return (Source(module, nodes=len(wanted)),) if (module := module or common_module(list(names))) else ()
+    module = module or common_module(list(names))
+    return (Source(module, nodes=len(wanted)),) if module else ()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,4 +82,4 @@ def _stack(trace: str, classes: str, scopes: str, in_its_name: str) -> tuple[_Pl
         if function == "forward" and (owner := next(owners, None)):
             module, function = owner[0] or owner[1], f"{owner[1]}.forward"
         stack.append(_Place(module, function, re.split(r"[/\\]", path)[-1], int(line)))
-    return tuple(stack) or (_Place(innermost),) * bool(innermost)
+    return (_Place(innermost),) if innermost and not stack else tuple(stack)

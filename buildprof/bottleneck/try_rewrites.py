@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,7 +20,6 @@ from .probes import OutOfTime, ProbeRunner
 class Cure:
     source: Variant
     variant: Variant
-    cured: int  # culprits
 
 
 def cure(probe_runner: ProbeRunner, culprits: Sequence[Culprit], variants: Sequence[Variant]) -> Cure | None:
@@ -32,45 +32,39 @@ def cure(probe_runner: ProbeRunner, culprits: Sequence[Culprit], variants: Seque
     culprits = sorted(culprits, key=lambda culprit: not culprit.unrolled_steps)
     if culprits[0].unrolled_steps:
         variants = sorted(variants, key=lambda it: -len(it.positions_of(culprits[0].nodes)))
-    best = Cure(variants[0], variants[0], 0)
-    try:
-        for variant in variants:
-            current = Cure(variant, variant, 0)
+    best, most_cured = None, 0
+    with contextlib.suppress(OutOfTime):
+        for source in variants:
+            variant, cured = source, 0
             for culprit in culprits:
-                if current.cured and not culprit.survives_in(current.variant):  # an earlier rewrite took it along
-                    best = max(
-                        best, current := Cure(variant, current.variant, current.cured + 1), key=lambda it: it.cured
-                    )
-                    continue
-                others = [name for other in culprits if other is not culprit for name in other.nodes]
-                if faster := _faster(probe_runner, culprit, others, current.variant):
-                    current = Cure(variant, faster, current.cured + 1)
-                    best = max(best, current, key=lambda it: it.cured)
-            if best.cured == len(culprits):
+                if not cured or culprit.survives_in(variant):  # or else an earlier rewrite took it along
+                    others = [name for other in culprits if other is not culprit for name in other.nodes]
+                    faster = _faster(probe_runner, culprit, others, variant)
+                    if faster is None:
+                        continue
+                    variant = faster
+                cured += 1
+                if cured > most_cured:
+                    best, most_cured = Cure(source, variant), cured
+            if most_cured == len(culprits):
                 break
-    except OutOfTime:
-        pass
-    return best if best.cured else None
+    return best
 
 
 def _faster(probe_runner: ProbeRunner, culprit: Culprit, others: Sequence[str], variant: Variant) -> Variant | None:
-    for name in (name for name, rewrite in REWRITES.items() if rewrite.cures_culprits):
+    report = probe_runner.reporter.report
+    # What is still slower than the budget is no use, however slow the culprit was.
+    limit = min(culprit.seconds / thresholds.LEAST_SPEED_UP, probe_runner.options.slow_seconds)
+    for name, rewrite in REWRITES.items():
         try:
-            attempt = rewritten(variant, name, culprit.nodes)
+            attempt = rewritten(variant, name, culprit.nodes) if rewrite.cures_culprits else None
             if attempt is None:
                 continue
-            # What is still slower than the budget is no use, however slow the culprit was.
-            limit = min(culprit.seconds / thresholds.LEAST_SPEED_UP, probe_runner.options.slow_seconds)
-            if probe_runner.run(
-                f"probe: {REWRITES[name].did}", attempt.probe(others, convert=probe_runner.settings.fp16), limit
-            ).built:
+            piece = attempt.probe(others, convert=probe_runner.settings.fp16)
+            if probe_runner.run(f"probe: {rewrite.did}", piece, limit).built:
                 attempt.verify()
                 return attempt.variant
-            probe_runner.reporter.report(
-                "rewrite_no_faster", f"A rewrite did not build faster, and was left: {REWRITES[name].did}.", "note"
-            )
+            report("rewrite_no_faster", f"A rewrite did not build faster, and was left: {rewrite.did}.", "note")
         except TransformError as reason:
-            probe_runner.reporter.report(
-                "rewrite_set_aside", f"A rewrite ({REWRITES[name].did}) was set aside: {reason}.", "note"
-            )
+            report("rewrite_set_aside", f"A rewrite ({rewrite.did}) was set aside: {reason}.", "note")
     return None

@@ -80,9 +80,8 @@ def _loops(variant: Variant, recurrences: Sequence[Recurrence]) -> str:
 def findings_of(located: Located, *, failed: bool) -> Iterator[Finding]:
     for culprit in located.culprits:
         if failed:
-            yield Finding(
-                "failing_region", f"The failure comes from {_where(culprit)}. {advice_for(culprit, failed=True)}"
-            )
+            advice = advice_for(culprit, failed=True)
+            yield Finding("failing_region", f"The failure comes from {_where(culprit)}. {advice}")
             continue
         yield Finding("slow_region", f"The slow part is {_where(culprit)}. {advice_for(culprit)}", "note")
         if culprit.unrolled_steps and culprit.variant.recurrences:
@@ -114,20 +113,28 @@ def common_module(names: Sequence[str]) -> str:
     return "".join(_modules(names, 1))
 
 
+def describe_blocks(nodes: Sequence[str], count: int) -> str:
+    return f"{count} repeated blocks{in_module(nodes)}"
+
+
+def in_module(nodes: Sequence[str]) -> str:
+    module = common_module(nodes)
+    return f" in {module}" if module else ""
+
+
 def describe_nodes(variant: Variant, positions: Sequence[int]) -> str:
-    ops = listed_ops(_op_counts(variant, positions).most_common())
     first, last = variant.name_at(min(positions)), variant.name_at(max(positions))
-    modules = _modules([variant.name_at(at) for at in positions], 2)
     if len(positions) == 1:
         return f"the node '{first}' ({variant.flow.data_nodes[positions[0]].op_type})"
+    ops = listed_ops(_op_counts(variant, positions).most_common())
+    modules = _modules([variant.name_at(at) for at in positions], 2)
     place = f"in {' and '.join(modules)}" if modules else f"from '{first}' to '{last}'"
     return f"{counted(len(positions), 'node')} {place} ({ops})"
 
 
 def _where(culprit: Culprit) -> str:
-    return describe_nodes(culprit.variant, culprit.positions) + (
-        f", inside '{culprit.inside}'" if culprit.inside else ""
-    )
+    nodes = describe_nodes(culprit.variant, culprit.positions)
+    return f"{nodes}, inside '{culprit.inside}'" if culprit.inside else nodes
 
 
 def _sentence(culprit: Culprit, it: Suspect) -> str:
@@ -146,17 +153,15 @@ def _curve(growth: Growth | None, unit: int) -> tuple[GrowthPoint, ...]:
 def _suspect(culprit: Culprit, least: float, on_an_idle_host: float) -> Suspect:
     """A steep curve is not extended: the longest probe is all that is known."""
     growth, seconds, basis = culprit.growth, culprit.seconds, culprit.basis
+    steep = str(growth) if growth and growth.power > thresholds.NEARLY_LINEAR else ""
     low = high = None
-    if basis == "estimated" and growth and growth.power > thresholds.NEARLY_LINEAR:
+    if basis == "estimated" and growth and steep:
         seconds, basis = max(least, *(on_an_idle_host * point.seconds for point in growth.points)), "lower_bound"
     elif basis == "estimated":
         low = round(thresholds.LOWEST_IN_THE_MODEL * on_an_idle_host * seconds / culprit.copies, 2)
         high = round(thresholds.HIGHEST_IN_THE_MODEL * seconds, 2)
     nodes, curve = culprit.nodes, _curve(growth, culprit.unit)
-    steepness = str(growth or "") if growth and growth.power > thresholds.NEARLY_LINEAR else ""
-    return Suspect(
-        nodes, _modules(nodes), round(seconds, 2), basis, steepness, curve, culprit.unrolled_steps, low, high
-    )
+    return Suspect(nodes, _modules(nodes), round(seconds, 2), basis, steep, curve, culprit.unrolled_steps, low, high)
 
 
 def _ops(culprits: Sequence[tuple[Culprit, Suspect]]) -> tuple[OpCost, ...]:
