@@ -13,12 +13,14 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
+from buildprof.runtime.buildprof_runtime import OutOfGpuMemory
 from buildprof.schema.events import Found, TrialFinished, TrialStarted
 from buildprof.schema.findings import Finding
 from buildprof.schema.trials import Memory, StopEarly, Trial, TrialResult
@@ -26,7 +28,6 @@ from buildprof.store.engines import EngineCache
 from buildprof.store.journal import Journal
 from buildprof.store.run_folder import RunFolder
 from buildprof.store.trials import TrialStore
-from buildprof.trt_worker.channel import OutOfGpuMemory
 from buildprof.util.child_process import Reply, killed_from_outside
 from buildprof.util.files import copy_file
 from buildprof.util.waiting import wait_for_any
@@ -40,9 +41,28 @@ T = TypeVar("T")
 _RETRIES_AFTER_A_LOST_NODE = 2
 _SECONDS_TO_PAUSE = 1.0
 _SECONDS_FOR_TASKS_TO_END = 1.0
-# By pool, so that the models of one run spread over its GPUs, and all pause while one's latency is measured.
-_GPU_TURNS: weakref.WeakKeyDictionary[Pool[Any], tuple[Counter[int], threading.Lock, threading.Lock]]
-_GPU_TURNS = weakref.WeakKeyDictionary()
+
+
+class _Gpus:
+    """Shared by the models of one run, so that they spread over its GPUs, and all pause while a latency is measured."""
+
+    def __init__(self, indices: Iterable[int]) -> None:
+        self.users = Counter(dict.fromkeys(indices, 0))
+        self.measuring, self._choosing = threading.Lock(), threading.Lock()
+
+    @contextlib.contextmanager
+    def least_used(self) -> Iterator[int]:
+        with self._choosing:
+            gpu = min(self.users, key=self.users.__getitem__, default=0)
+            self.users[gpu] += 1
+        try:
+            yield gpu
+        finally:
+            with self._choosing:
+                self.users[gpu] -= 1
+
+
+_GPUS_BY_POOL = weakref.WeakKeyDictionary[Pool[Any], _Gpus]()
 
 
 class BuildExecutor:
@@ -65,9 +85,8 @@ class BuildExecutor:
         self._memory, self._until, self._cache = memory, until, cache
         self._engines, self._being_kept = engines, list[Future[None]]()
         builder = workers.builder(math.inf)
-        users = Counter(dict.fromkeys(builder.gpus if builder.kind == "tensorrt" else (), 0))
-        turns = _GPU_TURNS.setdefault(workers, (users, threading.Lock(), threading.Lock()))
-        self._users_of_gpus, self._choosing_a_gpu, self._measuring = turns
+        self._gpus = _GPUS_BY_POOL.setdefault(workers, _Gpus(builder.gpus if builder.kind == "tensorrt" else ()))
+        self._builder_cancels = builder.cancels
         self._tasks: set[Future[Any]] = set()
         self._numbers = itertools.count(max(journal.run.trials, default=0) + 1)
         self.store = TrialStore(folder, journal.run, memory)
@@ -108,7 +127,9 @@ class BuildExecutor:
 
     def start(self, trial: Trial, stop_early: StopEarly | None = None) -> Future[TrialResult]:
         """Its limit counts from when a worker takes it up."""
-        running = Running(trial, stop_early, self._measuring.locked if self.can_pause else bool, self._lacks_nodes)
+        running = Running(trial, stop_early, place_is_wanted=self._lacks_nodes)
+        if self.can_pause:
+            running.gpu_is_wanted = self._gpus.measuring.locked
         future = self.background(lambda: self._run(running))
         self.running[future] = running
         future.add_done_callback(self.running.pop)
@@ -135,7 +156,7 @@ class BuildExecutor:
 
     def _note_sharing(self) -> None:
         building = [it for it in list(self.running.values()) if it.tracker and not it.told_to_pause]
-        if self._cache and 0 < len(self._users_of_gpus) < len(building) and any(it.fills_the_cache for it in building):
+        if self._cache and 0 < len(self._gpus.users) < len(building) and any(it.fills_the_cache for it in building):
             self._cache.note_a_shared_gpu()
 
     def stop(self, trial: Future[TrialResult], reason: str = "") -> None:
@@ -153,24 +174,17 @@ class BuildExecutor:
 
     def adopt(self, trial: Trial, result: TrialResult) -> int:
         """Record a build that was made elsewhere, so that it need not be made again. Gives its number."""
-        if (known := self.store.number_of(key := self.store.key_of(trial))) is not None:
-            return known
-        self._record_end(key, msgspec.structs.replace(result, number=(number := self._record_start(trial))))
+        key = self.store.key_of(trial)
+        number = self.store.number_of(key)
+        if number is None:
+            number = self._record_start(key, trial)
+            self._record_end(key, replace(result, number=number))
         return number
 
-    def _record_start(self, trial: Trial) -> int:
+    def _record_start(self, key: str, trial: Trial) -> int:
         number, limit = next(self._numbers), None if math.isinf(trial.limit) else trial.limit
-        self._journal.emit(
-            TrialStarted(
-                number,
-                trial.label,
-                trial.role,
-                self.store.key_of(trial),
-                limit,
-                trial.build_input.nodes,
-                trial.settings,
-            )
-        )
+        nodes = trial.build_input.nodes
+        self._journal.emit(TrialStarted(number, trial.label, trial.role, key, limit, nodes, trial.settings))
         return number
 
     def _record_end(self, key: str, result: TrialResult) -> None:
@@ -180,16 +194,18 @@ class BuildExecutor:
     def ask_alone(self, request: Mapping[str, Any]) -> Reply:
         """Give a worker a job that is no build. The builds pause meanwhile, so that it has the GPU to itself."""
         reply = self._ask_alone_once(request)
-        if short := reply.status == "done" and reply.value.get("unsupported") == str(OutOfGpuMemory()):
+        if reply.status == "done" and reply.value.get("unsupported") == str(OutOfGpuMemory()):
             self.stop_idle_workers()
-        return self._ask_alone_once(request) if short or killed_from_outside(reply.error) else reply
+        elif not killed_from_outside(reply.error):
+            return reply
+        return self._ask_alone_once(request)
 
     def _ask_alone_once(self, request: Mapping[str, Any]) -> Reply:
-        with self._worker(bool) as worker:
+        with self._worker(stopped=lambda: False) as worker:
             if worker is None:
                 return Reply("timeout", 0.0, 0)
-            with self._measuring:
-                until = time.monotonic() + _SECONDS_TO_PAUSE * self.can_pause
+            with self._gpus.measuring:
+                until = time.monotonic() + (_SECONDS_TO_PAUSE if self.can_pause else 0)
                 while time.monotonic() < until and any(it.is_building for it in list(self.running.values())):
                     time.sleep(0.02)
                 try:
@@ -210,7 +226,7 @@ class BuildExecutor:
         if unwanted():
             yield None
             return
-        with self._least_used_gpu() as gpu:
+        with self._gpus.least_used() as gpu:
             pool = self._workers.on_gpu(gpu)
             worker, used = pool.take(to_compile), False
             try:
@@ -220,45 +236,33 @@ class BuildExecutor:
             finally:
                 pool.give_back(worker, to_compile and used)
 
-    @contextlib.contextmanager
-    def _least_used_gpu(self) -> Iterator[int]:
-        with self._choosing_a_gpu:
-            gpu = min(self._users_of_gpus, key=self._users_of_gpus.__getitem__, default=0)
-            self._users_of_gpus[gpu] += 1
-        try:
-            yield gpu
-        finally:
-            with self._choosing_a_gpu:
-                self._users_of_gpus[gpu] -= 1
-
     def _run(self, running: Running) -> TrialResult:
-        key = self.store.key_of(running.trial)
-        if past := self.store.recall(key, running.trial, running.stop_early):
-            return past
-        if (stored := self.store.engines.get(running.trial.kind)) and not running.trial.repeat:
-            copy_file(stored, self._folder.trial_engine(number := self._record_start(running.trial)))
-            self._record_end(key, result := TrialResult(number, "built", 0.0, cached=True))
-            return result
-        if cached := self._from_the_cache(key, running.trial):
-            return cached
+        trial = running.trial
+        key = self.store.key_of(trial)
+        if known := self.store.recall(key, trial, running.stop_early) or self._compiled_earlier(key, trial):
+            return known
         result = self._run_on_any_node(key, running)
         if killed_from_outside(result.error):
-            message = f"{result.error} So the build '{running.trial.label}' is tried once more."
+            message = f"{result.error} So the build '{trial.label}' is tried once more."
             self._journal.emit(Found(Finding("builder_killed", message)))
             result = self._run_on_any_node(key, running)
-        if (engines := self._engines) and running.trial.build_input.weightless_digest:
-            engine = self._folder.trial_engine(result.number)
-            self._being_kept.append(self.background(lambda: engines.keep(running.trial, result, engine)))
+        if self._engines and trial.build_input.weightless_digest:
+            keep = functools.partial(self._engines.keep, trial, result, self._folder.trial_engine(result.number))
+            self._being_kept.append(self.background(keep))
         return result
 
-    def _from_the_cache(self, key: str, trial: Trial) -> TrialResult | None:
-        fetched = self._folder.work / f"cached-{threading.get_ident()}.engine"
-        if not (self._engines and (found := self._engines.fetch(trial, fetched))):
+    def _compiled_earlier(self, key: str, trial: Trial) -> TrialResult | None:
+        """By the run that wrote the recipe, or by any that left its engine in the user's cache."""
+        engine = self._folder.work / f"trial-{threading.get_ident()}.cached"
+        result = TrialResult(0, "built", 0.0, cached=True)
+        if trial.kind in self.store.engines and not trial.repeat:
+            copy_file(self.store.engines[trial.kind], engine)
+        elif self._engines and (found := self._engines.fetch(trial, engine)):
+            result = replace(result, cold_seconds=found.cold_seconds, bindings=found.bindings)
+        else:
             return None
-        fetched.replace(self._folder.trial_engine(number := self._record_start(trial)))
-        result = TrialResult(
-            number, "built", 0.0, cold_seconds=found.cold_seconds, bindings=found.bindings, cached=True
-        )
+        result = replace(result, number=self._record_start(key, trial))
+        engine.replace(self._folder.trial_engine(result.number))
         self._record_end(key, result)
         return result
 
@@ -273,7 +277,7 @@ class BuildExecutor:
         with self._worker(lambda: running.killed or running.reason_to_stop is not None, to_compile) as worker:
             if worker is None:
                 return TrialResult(0, "stopped", 0.0)
-            number = running.number = self._record_start(running.trial)
+            number = running.number = self._record_start(key, running.trial)
             try:
                 result = self._build(number, key, running, worker.result())
             except WorkerFailed as error:
@@ -294,7 +298,7 @@ class BuildExecutor:
         cache = None if trial.role == "probe" or times_nothing else self._cache
         running.fills_the_cache = cache is not None
         cancel, pauses = ((self._folder.work / f"trial-{number:03}.{it}").absolute() for it in ("cancel", "pauses"))
-        cancels = cache and self._workers.builder(math.inf).cancels
+        cancels = cache and self._builder_cancels
         watch = BuildMonitor(running, child, log_path, self._until, cancel if cancels else None, pauses)
         cache_file, cache_of_the_run = cache.files_for(key, trial) if cache else (None, None)
         running.on_pause = functools.partial(cache.note_a_pause, cache_of_the_run) if cache else None
@@ -321,10 +325,9 @@ class BuildExecutor:
         for other in list(self.running.values()):  # this build may owe its speed to one that has not ended
             if other is not running and other.fills_the_cache and (so_far := other.so_far()):
                 cache.note(other.trial.build_input, so_far.timeline)
-        cold = cache.cold_seconds(
-            key, trial.build_input, result, log_path, warm=result.built and reply.value["warm_cache"]
-        )
-        return msgspec.structs.replace(result, cold_seconds=cold)
+        warm = result.built and reply.value["warm_cache"]
+        cold = cache.cold_seconds(key, trial.build_input, result, log_path, warm=warm)
+        return replace(result, cold_seconds=cold)
 
     def _job_for(self, trial: Trial) -> dict[str, Any]:
         refittable = trial.build_input.refittable

@@ -43,8 +43,8 @@ class Running:
 
     trial: Trial
     stop_early: StopEarly | None
-    gpu_is_wanted: Callable[[], bool] = bool
-    place_is_wanted: Callable[[], bool] = bool  # by a trial that waits for a node
+    gpu_is_wanted: Callable[[], bool] = lambda: False
+    place_is_wanted: Callable[[], bool] = lambda: False  # by a trial that waits for a node
     on_pause: Callable[[Timeline], object] | None = None
     number: int = 0
     tracker: Tracker | None = None
@@ -84,7 +84,8 @@ class BuildMonitor:
         """
         self._running, self._until, self._cancel = running, until, cancel
         self._log, self._log_path = LogFollower(log_path), log_path
-        self._ending: tuple[_Ending, float] | None = None
+        self._ending: _Ending | None = None
+        self._ending_since = 0.0
         self._forecast_reason = ""
         self._child = child
         self._memory: list[MemorySample] = []
@@ -104,17 +105,18 @@ class BuildMonitor:
         self._load.sample()
         if running.killed or self._flooded():
             return "stopped"
-        if time.monotonic() >= self._until and not self._log.tracker.done:
+        if self._log.tracker.done:  # only saving is left
+            self.resume()
+            return None
+        if time.monotonic() >= self._until:
             return "timeout"
-        if self._ending is None and not self._log.tracker.done and (ending := self._reason_to_end(seconds)):
-            self._ending = ending, seconds
+        if self._ending is None and (ending := self._reason_to_end(seconds)):
+            self._ending, self._ending_since = ending, seconds
             if self._cancel:
                 self._cancel.touch()
-        if self._ending and not self._log.tracker.done:  # when it is done, only saving is left
-            if not self._cancel or seconds > self._ending[1] + _SECONDS_TO_CANCEL:
-                return self._ending[0]
-            self.resume()
-        elif (running.told_to_pause or running.gpu_is_wanted()) and not self._log.tracker.done:
+        if self._ending and (not self._cancel or seconds > self._ending_since + _SECONDS_TO_CANCEL):
+            return self._ending
+        if not self._ending and (running.told_to_pause or running.gpu_is_wanted()):
             self._pause()
         else:
             self.resume()
@@ -153,11 +155,8 @@ class BuildMonitor:
         if seconds >= trial.limit and (stopped or not trial.may_overrun or running.place_is_wanted()):
             return "timeout"
         self._forecast_reason = running.reason_to_stop or ""
-        if (
-            running.stop_early
-            and not (stopped or trial.may_overrun)
-            and (forecast := self._log.tracker.forecast(seconds))
-        ):
+        may_stop_early = not (stopped or trial.may_overrun)
+        if running.stop_early and may_stop_early and (forecast := self._log.tracker.forecast(seconds)):
             self._forecast_reason = running.stop_early(forecast) or ""
         return "stopped" if stopped or self._forecast_reason else None
 
@@ -171,7 +170,7 @@ class BuildMonitor:
             with self._running.reading:
                 self._log.read_all()
         if self._ending and reply.status == "done" and reply.value.get("cancelled"):
-            reply = Reply(self._ending[0], reply.seconds, reply.peak_memory)
+            reply = Reply(self._ending, reply.seconds, reply.peak_memory)
         timeline = self._log.tracker.timeline(None if reply.status == "done" else reply.seconds)
         answer = reply.value or {}
         error = answer.get("error", reply.error)
@@ -186,6 +185,7 @@ class BuildMonitor:
         if reply.status == "out_of_memory" and not error:
             error = f"It reached {format_bytes(reply.peak_memory)}; the limit is {format_bytes(memory)}."
         stopped_by_forecast = bool(self._forecast_reason) and status == "stopped"
+        cpu_seconds = answer.get("cpu_seconds", self._load.cpu_seconds)
         return TrialResult(
             number,
             status,
@@ -198,7 +198,7 @@ class BuildMonitor:
             stopped_by_forecast,
             bindings=msgspec.convert(answer.get("bindings", ()), tuple[Binding, ...]),
             short_of=short_of,
-            cpu_seconds=(cpu_seconds := answer.get("cpu_seconds", self._load.cpu_seconds)) and round(cpu_seconds, 3),
+            cpu_seconds=None if cpu_seconds is None else round(cpu_seconds, 3),
             host_was_loaded=self._load.starved(reply.seconds),
         )
 

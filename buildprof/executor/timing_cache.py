@@ -86,9 +86,9 @@ class SharedCache:
             return self.path, self.of_the_run
         is_own = trial.build_input.digest == self._judged_model
         identity = self._model_and_shapes if is_own else f"{self._run}{trial.plan}"
-        name = hashlib.sha256(identity.encode()).hexdigest()[:24]
-        own = self.of_the_run and self.of_the_run.with_name(f"{name}.cache")
-        if own and self.of_the_run:
+        name, own = _hashed(identity), None
+        if self.of_the_run:
+            own = self.of_the_run.with_name(f"{name}.cache")
             self._of_plans.add(own)
             if self.of_the_run.exists():
                 own.touch()
@@ -112,8 +112,9 @@ class SharedCache:
 
     def note_a_shared_gpu(self) -> None:
         """A ForeignNode may time tactics in silence, and those timings are now disturbed. They end with the run."""
-        for path in filter(None, (self.of_the_run, *self._of_plans)) if self._tactics_in_compiler else ():
-            path.touch()
+        if self._tactics_in_compiler and self.of_the_run:
+            for path in (self.of_the_run, *self._of_plans):
+                path.touch()
 
     def note_a_pause(self, of_the_run: Path | None, so_far: Timeline) -> None:
         """It may have lengthened one timing. What that build's cache gains from now on ends with the run."""
@@ -123,15 +124,15 @@ class SharedCache:
 
     def _ledger_file(self, build_input: BuildInput) -> Path:
         """Pinning a model's shapes keeps its layers' names, but not their timings, so it has a ledger of its own."""
-        identity = f"{self.path}{self._model_and_shapes}{build_input.dynamic}"
-        return self._ledgers / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"
+        return self._ledgers / f"{_hashed(f'{self.path}{self._model_and_shapes}{build_input.dynamic}')}.json"
 
     @contextlib.contextmanager
     def _ledger(self, build_input: BuildInput) -> Iterator[_Ledger]:
         path, locked = self._ledger_file(build_input), False
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
-                locked = bool(stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=10)))
+                stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=10))
+                locked = True
             yield (ledger := _read_ledger(path))
             if locked:
                 with contextlib.suppress(OSError):
@@ -153,6 +154,10 @@ class SharedCache:
         if not warm:
             return None
         return round(ledger.cold.get(key) or result.seconds + ledger.saved(result, _engine_layers(log)), 3)
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def _read_ledger(path: Path) -> _Ledger:

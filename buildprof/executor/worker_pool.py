@@ -193,9 +193,8 @@ class Workers:
             child.kill()
             raise WorkerFailed("it is not the builder that was expected")
         with self._lock:
-            self._started = {it: known for it, known in self._started.items() if it.alive} | {
-                child: _Started(memory, not like)
-            }
+            living = {it: known for it, known in self._started.items() if it.alive}
+            self._started = living | {child: _Started(memory, has_a_builder=not like)}
             count = len(self._started)
         self._meter.note_started(child, msgspec.convert(reply.value["builds_on"], list[GpuAtStart]), count, not like)
         with self._lock:
@@ -206,8 +205,9 @@ class Workers:
 
     def start_to_refit(self, count: int, like: BuilderInfo) -> None:
         with self._lock:
-            for place in range(0 if self._closed else count):
-                self._start_another(place, like)
+            if not self._closed:
+                for place in range(count):
+                    self._start_another(place, like)
 
     def _start_early(self, place: int) -> Child:
         """Before it is known which builder there is, or what the GPU has free. The worker looks at that itself."""

@@ -28,11 +28,6 @@ class Refusal(Exception):
         self.obstacle = obstacle
 
 
-class OutOfGpuMemory(Refusal):
-    def __init__(self) -> None:
-        super().__init__("there was not enough GPU memory")
-
-
 class Channel:
     def __init__(self) -> None:
         if sys.platform == "linux":

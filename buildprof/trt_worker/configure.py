@@ -7,7 +7,6 @@ from typing import Any
 
 from .channel import Message, Refusal
 from .gpu import first_gpu
-from .network import apply_to_network as apply_to_network
 from .network import member
 
 _FLAGS = {

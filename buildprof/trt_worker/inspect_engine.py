@@ -39,7 +39,7 @@ def inspect_engine(trt: Any, logger: Any, log: StampedLog, request: Message) -> 
 
 
 def engine_bindings(trt: Any, engine: Any) -> list[Message]:
-    """In the engine's order, in the form of `records.bindings.Binding`."""
+    """In the engine's order, in the form of `schema.bindings.Binding`."""
     bindings = []
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
         mode = "input" if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT else "output"

@@ -16,6 +16,7 @@ from . import configure, inspect_engine, nvml, parser_errors
 from .channel import Message, Refusal
 from .gpu import Gpu, free_in_this_context, visible_gpus
 from .locking import write_whole
+from .network import apply_to_network
 from .parsing import parse_model
 from .refit import Refits, mark_refittable
 from .stamped_log import StampedLog
@@ -137,7 +138,7 @@ class Jobs:
         configure.apply_settings(trt, builder, config, settings)
         configure.apply_targets(trt, config, self._targets)
         configure.apply_profiles(builder, network, config, request["profiles"])
-        configure.apply_to_network(trt, network, config, settings)
+        apply_to_network(trt, network, config, settings)
         if problem := mark_refittable(trt, network, config, log, request.get("refittable")):
             return {"seconds": log.seconds(), "error": problem}
         # These stay in variables because TensorRT keeps no reference to them.
@@ -161,11 +162,8 @@ class Jobs:
                 cache.save(config)
             return {"seconds": seconds, "cancelled": True}
         if plan is None:
-            return {
-                "seconds": seconds,
-                "error": "\n".join(list(dict.fromkeys(log.errors))[:3]) or "The builder gave no engine and no reason.",
-                "wanted_memory": log.wanted_memory,
-            }
+            error = "\n".join(list(dict.fromkeys(log.errors))[:3]) or "The builder gave no engine and no reason."
+            return {"seconds": seconds, "error": error, "wanted_memory": log.wanted_memory}
         log.write("P", "done")  # stops the clock: saving is not part of the build
         if request["engine"]:
             write_whole(request["engine"], plan)
@@ -213,7 +211,7 @@ def _why_the_gpu_will_not_do(gpu: Gpu | None, targets: list[str]) -> str:
     return ""
 
 
-def _parser_errors(parser: Any, log: StampedLog, look_further: Callable[[], list[Any]] = list) -> Message:
+def _parser_errors(parser: Any, log: StampedLog, look_further: Callable[[], list[Any]]) -> Message:
     errors = parser_errors.errors_of(parser)
     with log.held_back():
         errors += look_further()

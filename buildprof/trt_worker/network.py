@@ -43,7 +43,8 @@ def apply_to_network(trt: Any, network: Any, config: Any, settings: Message) -> 
         precision = precisions.value_for(layer, index)
         if precision and 0 in floats[index]:
             layer.precision = _data_type(trt, precision)
-        for place in floats[index] if layer.type.name != "CAST" else ():  # a Cast has its own, and refuses another
+        places = [] if layer.type.name == "CAST" else floats[index]  # a Cast has its own type, and refuses another
+        for place in places:
             types = output_types.value_for(layer, index, place).split("+")
             if types[0]:
                 layer.set_output_type(place, _data_type(trt, types[min(place, len(types) - 1)]))

@@ -15,7 +15,7 @@ from .stamped_log import StampedLog
 _TYPE_NAMES = {"bfloat16": "BF16", "float8_e4m3fn": "FP8", "float4_e2m1fn": "FP4", "float8_e8m0fnu": "E8M0"}
 
 
-def read_weight(weight: Message, spare: bytearray | None = None) -> bytearray:
+def _read_weight(weight: Message, spare: bytearray | None) -> bytearray:
     """Into `spare`, if that has its size: fresh memory costs more than the reading does."""
     data = spare if spare is not None and len(spare) == weight["bytes"] else bytearray(weight["bytes"])
     with open(weight["file"], "rb") as file:
@@ -82,7 +82,7 @@ def _refit(trt: Any, logger: Any, engine: Any, request: Message, buffers: dict[s
     constants = {constant["name"]: constant for constant in request["constants"]}
     while weights:
         for weight in weights:
-            data = buffers[weight["name"]] = read_weight(weight, buffers.get(weight["name"]))
+            data = buffers[weight["name"]] = _read_weight(weight, buffers.get(weight["name"]))
             held.append(_as_parsed(trt, weight, data))  # TensorRT keeps only a pointer
             if not refitter.set_named_weights(weight["name"], _as_weights(trt, weight, held[-1])):
                 return f"TensorRT refused the weight '{weight['name']}'"

@@ -61,14 +61,11 @@ def _run_cases(chain: Chain, request: Message) -> Message:
         except ChainError as reason:
             return {"failed": str(reason)}
         if not answer:
-            times = _times(chain, request["iterations"])
+            _repeat(chain, _WARM_UP_SECONDS, 1)
+            iterations = request["iterations"]
+            times = _repeat(chain, 0, iterations) if iterations else _repeat(chain, _TIMING_SECONDS, _FEWEST_RUNS)
             answer = {"milliseconds": times, "gpu_bytes": chain.gpu_bytes, "cuda_graph": chain.uses_graph}
     return answer
-
-
-def _times(chain: Chain, iterations: int | None) -> list[float]:
-    _repeat(chain, _WARM_UP_SECONDS, 1)
-    return _repeat(chain, 0, iterations) if iterations else _repeat(chain, _TIMING_SECONDS, _FEWEST_RUNS)
 
 
 def _repeat(chain: Chain, seconds: float, fewest: int) -> list[float]:

@@ -27,7 +27,7 @@ class StampedLog:
         self._pauses: mmap.mmap | None = None
         self._held: list[tuple[str, str]] | None = None
         self.between_layers: Callable[[], None] | None = None
-        self.cancelled: Callable[[], bool] = bool
+        self.cancelled: Callable[[], bool] = lambda: False
 
     @contextmanager
     def writing_to(self, path: str, pauses: str | None = None) -> Iterator[None]:

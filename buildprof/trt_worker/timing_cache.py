@@ -146,8 +146,9 @@ class TimingCache:
             return False
         with self._log.held_back() as lines:
             data = bytes(self._cache.serialize())
-        for line in () if quietly else lines:
-            self._log.write(*line)
+        if not quietly:
+            for line in lines:
+                self._log.write(*line)
         self._merged.add(zlib.crc32(data))
         try:
             write_whole(path, data)

@@ -16,11 +16,11 @@ from buildprof.executor import build_monitor, worker_pool
 from buildprof.executor.build_executor import BuildExecutor
 from buildprof.executor.timing_cache import SharedCache
 from buildprof.executor.worker_pool import BuilderChoice, Workers, parse_targets
+from buildprof.runtime.buildprof_runtime import OutOfGpuMemory
 from buildprof.schema.timeline import Forecast
 from buildprof.schema.trials import Memory, Trial
 from buildprof.store.journal import Journal, read_run
 from buildprof.store.run_folder import RunFolder
-from buildprof.trt_worker.channel import OutOfGpuMemory
 from buildprof.util.child_process import Child, Reply
 from tests.schema.test_stored_formats import STORED
 from tests.support import eventually, is_gone, mlp, model_of

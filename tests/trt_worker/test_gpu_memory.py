@@ -8,9 +8,9 @@ import pytest
 from msgspec import to_builtins
 
 from buildprof.runtime import buildprof_runtime
+from buildprof.runtime.buildprof_runtime import OutOfGpuMemory
 from buildprof.schema.trials import ChainPiece
 from buildprof.trt_worker import run
-from buildprof.trt_worker.channel import OutOfGpuMemory
 from buildprof.trt_worker.stamped_log import StampedLog
 from tests.support import parse
 from tests.trt_worker import host_runtime

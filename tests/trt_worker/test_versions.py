@@ -14,6 +14,7 @@ from buildprof import Settings
 from buildprof.trt_worker import configure
 from buildprof.trt_worker.channel import Refusal
 from buildprof.trt_worker.gpu import Gpu
+from buildprof.trt_worker.network import apply_to_network
 
 LASTING_FLAGS = "TF32 SPARSE_WEIGHTS REFIT VERSION_COMPATIBLE GPU_FALLBACK DIRECT_IO"
 CLASSIC_FLAGS = f"{LASTING_FLAGS} FP16 INT8 FP8 OBEY_PRECISION_CONSTRAINTS PREFER_PRECISION_CONSTRAINTS"
@@ -139,7 +140,7 @@ def applied_to_network(trt, **values):
     network, config = Mock(num_layers=3, num_inputs=1, num_outputs=1), Mock()
     network.get_layer = list(layers.values()).__getitem__
     network.get_input, network.get_output = [tensors["x"]].__getitem__, [tensors["y"]].__getitem__
-    configure.apply_to_network(trt, network, config, msgspec.to_builtins(Settings(**values)))
+    apply_to_network(trt, network, config, msgspec.to_builtins(Settings(**values)))
     return layers, tensors, config
 
 

@@ -62,7 +62,8 @@ class ClusterWorkers:
         def count_slots(nodes: list[str]) -> None:
             self.slots = len(nodes) if times_tactics else sum(workers[it]["nthreads"] for it in nodes)
 
-        count_slots(nodes := list(workers))
+        nodes = list(workers)
+        count_slots(nodes)
         self._placement = Placement(self._client, self._order, nodes, {"GPU": 1} if times_tactics else {}, count_slots)
         return replace(first, gpus=())  # Dask, not the scheduler, hands the GPUs out
 
@@ -71,9 +72,8 @@ class ClusterWorkers:
         builders = {}
         for address, task in tasks.items():
             try:
-                version, builders[address] = task.result(
-                    timeout=None if math.isinf(until) else max(0.0, until - time.monotonic())
-                )
+                seconds = None if math.isinf(until) else max(0.0, until - time.monotonic())
+                version, builders[address] = task.result(timeout=seconds)
             except TimeoutError:
                 raise InputError(f"{address} had no builder by the deadline. Is buildprof installed there?") from None
             except Exception as error:  # whatever went wrong there, in the words that it has
