@@ -6,6 +6,7 @@ the model is run again with those scores shaken by the tolerance, which shows wh
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -53,8 +54,10 @@ def _holding(model: Model, ops: Collection[str]) -> set[str]:
 
 
 def _following(model: Model, names: set[str]) -> list[NodeProto]:
+    if not names:
+        return []
     found, nodes = set[str](), []
-    for node in model.proto.graph.node if names else ():
+    for node in model.proto.graph.node:
         if node.name in names or not found.isdisjoint(reads(node)):
             nodes.append(node)
             found.update(writes(node))
@@ -150,7 +153,7 @@ def _as_rows(wanted: NDArray[Any], got: NDArray[Any]) -> tuple[NDArray[Any], NDA
 def _row_error(wanted: NDArray[Any], got: NDArray[Any], *, in_place: bool = False) -> float:
     """How far nine in ten rows of either are from their nearest in the other, and how many are missing."""
     if (rows := _as_rows(wanted, got)) is None:
-        return UNLIKE * (wanted.shape != got.shape)
+        return 0.0 if wanted.shape == got.shape else UNLIKE
     if wanted.dtype.kind != "f":
         ours, theirs = (Counter(map(tuple, it.tolist())) for it in rows)
         shared = np.all(rows[0] == rows[1], 1).sum() if in_place else (ours & theirs).total()
@@ -159,7 +162,7 @@ def _row_error(wanted: NDArray[Any], got: NDArray[Any], *, in_place: bool = Fals
     worst = max(0.0, _SHARE_THAT_MUST_AGREE - min(map(len, rows)) / max(map(len, rows)))
     for these, those in (rows, rows[::-1]):
         nearest = []
-        for at in range(0, len(these), -(-len(these) // _MOST_ROWS)):
+        for at in range(0, len(these), math.ceil(len(these) / _MOST_ROWS)):
             row, others = these[at].astype(np.float64), those[at : at + 1] if in_place else those
             nearest.append(np.sqrt(np.mean(((others - row) / (np.abs(row) + typical)) ** 2, 1)).min())
         worst = max(worst, float(np.quantile(nearest, _SHARE_THAT_MUST_AGREE, method="higher")))
@@ -169,7 +172,7 @@ def _row_error(wanted: NDArray[Any], got: NDArray[Any], *, in_place: bool = Fals
 def _spread_error(wanted: NDArray[Any], got: NDArray[Any]) -> float:
     """Of each float column's sorted values, which hold whichever way ties fall."""
     if (rows := _as_rows(wanted, got)) is None:
-        return UNLIKE * (wanted.shape != got.shape)
+        return 0.0 if wanted.shape == got.shape else UNLIKE
     ours, theirs = (np.quantile(it.astype(np.float64), np.linspace(0.1, 0.9, 9), 0).T for it in rows)
     columns = map(output_error, ours, theirs) if wanted.dtype.kind == "f" else ()
     return max(columns, default=0.0)

@@ -20,6 +20,7 @@ from buildprof.graph.model import Model
 from buildprof.graph.reference.check_inputs import CheckInput
 from buildprof.graph.reference.graph_check import run_in_16_bits
 from buildprof.graph.scratch import Scratch
+from buildprof.graph.variant import Piece
 from buildprof.schema.engine_checks import EngineCheck
 from buildprof.schema.trials import ChainPiece
 from buildprof.util.child_process import Reply
@@ -35,6 +36,11 @@ Ask = Callable[[Mapping[str, Any]], Reply]
 class LatencyOptions:
     iterations: int | None = None  # None: as many as half a second holds
     cuda_graph: bool = False
+
+
+def chain_piece(piece: Piece, engine: Path) -> ChainPiece:
+    weights = piece.twin.weights() if piece.twin and piece.twin.gets_them_by == "inputs" else ()
+    return ChainPiece(str(engine), dict(piece.tensors), weights, piece.data_sizes)
 
 
 @contextmanager
@@ -80,12 +86,8 @@ def validate_engines(
             return EngineCheck(label=label, status="failed", note=f"{error.strip().rstrip('.')}.")
         if with_first_outputs:
             with_first_outputs(results[0])
-        ran = EngineCheck(
-            label=label,
-            status="not_compared",
-            latency_ms=round(statistics.median(answer["milliseconds"]), 4),
-            gpu_memory_bytes=answer["gpu_bytes"],
-        )
+        latency = round(statistics.median(answer["milliseconds"]), 4)
+        ran = EngineCheck(label=label, status="not_compared", latency_ms=latency, gpu_memory_bytes=answer["gpu_bytes"])
         check = OutputJudge(model, tolerance, until).compared(ran, inputs, results)
     if timing.cuda_graph and not answer["cuda_graph"]:
         note = "It ran without a CUDA graph: one cannot hold a Loop, an If, or sizes that depend on the data."

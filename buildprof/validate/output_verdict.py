@@ -64,18 +64,18 @@ class OutputJudge:
         ran = replace(ran, tolerance=tolerance)
         if wrong := [it for it in judged if it.verdict == "differs"]:
             name, given, _, error = max(wrong, key=lambda it: it.error or 0.0)
-            how = (
-                f"is off by {error:.2g}" if error and error < UNLIKE else "has another shape, or NaN or infinite values"
-            )
+            how = "has another shape, or NaN or infinite values"
+            if error and error < UNLIKE:
+                how = f"is off by {error:.2g}"
             note = f"The output '{name}' {how} at {describe_point(given.shapes)}; the tolerance is {tolerance:g}."
             return replace(ran, status="differs", note=note)
         shown = {it.name for it in judged if it.verdict == "matches"}
         for it in judged:
             if it.verdict != "matches" and not (it.verdict == "empty" and it.name in shown):
-                remedy = " Give real inputs with --inputs." * (it.given.made_up and it.verdict != "random")
-                return replace(
-                    ran, note=f"The output '{it.name}' was not compared: it {_WHY_UNDECIDED[it.verdict]}.{remedy}"
-                )
+                note = f"The output '{it.name}' was not compared: it {_WHY_UNDECIDED[it.verdict]}."
+                if it.given.made_up and it.verdict != "random":
+                    note += " Give real inputs with --inputs."
+                return replace(ran, note=note)
         note = "On these made-up inputs, rounding alone moves the model's own outputs about as far."
         return replace(ran, status="matches", note=note if max(errors, default=0.0) > tolerance else ran.note)
 
@@ -102,9 +102,8 @@ class OutputJudge:
             else:
                 (doubtful if name in chosen else beyond)[name] = error
         explained = self._explained_by_rounding(given, beyond) if beyond else []
-        yield from (
-            _Judged(name, given, "matches" if name in explained else "differs", it) for name, it in beyond.items()
-        )
+        for name, error in beyond.items():
+            yield _Judged(name, given, "matches" if name in explained else "differs", error)
         for (name, error), verdict in zip(doubtful.items(), self._choices(given, result, list(doubtful)), strict=True):
             yield _Judged(name, given, verdict, error if verdict == "differs" else None)
 

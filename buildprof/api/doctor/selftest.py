@@ -18,7 +18,7 @@ from buildprof.graph.io.load import load_model
 from buildprof.graph.model import Model
 from buildprof.graph.reference.check_points import check_points
 from buildprof.graph.shapes.profiles import complete_profiles
-from buildprof.graph.variant import Piece, Variant
+from buildprof.graph.variant import Variant
 from buildprof.schema.doctor import SelftestStep
 from buildprof.schema.engine_checks import EngineCheck
 from buildprof.schema.events import RunFinished
@@ -26,14 +26,15 @@ from buildprof.schema.options import Options
 from buildprof.schema.settings import Settings
 from buildprof.schema.traits import traits_of
 from buildprof.schema.trials import NOISE, BuilderInfo, ChainPiece, Refit, Role, Trial, TrialResult
-from buildprof.search.builds import settings_of
+from buildprof.search.actions import Build
+from buildprof.search.builds import builds_for
 from buildprof.search.job import Job, end_of_building
 from buildprof.transforms.base import Plan
 from buildprof.transforms.share_blocks import ShareBlocks
 from buildprof.trt_worker.timing_cache import SECONDS_BETWEEN_SNAPSHOTS
 from buildprof.util.units import counted, format_seconds
 from buildprof.validate.accuracy import applied_settings, tolerance_for
-from buildprof.validate.engine_check import LatencyOptions, validate_engines
+from buildprof.validate.engine_check import LatencyOptions, chain_piece, validate_engines
 
 from ..lifecycle.active_run import ActiveRun, start_run
 from ..lifecycle.capacity import memory_limit
@@ -88,45 +89,40 @@ def _steps(run: ActiveRun) -> Iterator[SelftestStep]:
 def _sharing_steps(run: ActiveRun) -> Iterator[SelftestStep]:
     """As a search shares blocks, but with no other way to fall back on."""
     options, model = run.job.options, _blocks(run, _DEPTHS[-1], length=12)
-    variant, sharing = Variant(model, complete_profiles(model, [])[0], run.scratch()), ShareBlocks.best_for(options, 1)
+    variant, sharing = _variant(run, model), ShareBlocks.best_for(options, 1)
     made = sharing.apply(variant, run.store(0))
-    plan, compiled, refitted, chain = Plan((sharing,), options.settings), dict[str, TrialResult](), [], []
-
-    def built(piece: Piece, refit: Refit | None = None) -> TrialResult:
-        settings = settings_of(piece, plan, model)
-        return _finished(
-            run, Trial("twin", piece.build_input, settings, _BUILD_LIMIT, "piece", repeat=True, refit=refit)
-        )
-
-    for piece in made.pieces:
-        if piece.build_input.digest not in compiled:
-            compiled[piece.build_input.digest] = built(piece)
-    if failure := next((it for it in compiled.values() if not it.built), None):
-        yield SelftestStep("share", "failed", f"A shared block did not build: {_ending(failure)}.")
+    builds, engines = builds_for("twin", Plan((sharing,), options.settings), made, model, lambda kind: False)
+    results: dict[Build, TrialResult] = {}
+    for build in builds:  # the compiles come first
+        piece, refit = build.piece, None
+        if build.after and piece.twin:
+            refit = Refit(results[build.after].number, piece.model.digest, piece.twin.weights)
+        trial = Trial(build.label, piece.build_input, build.settings, _BUILD_LIMIT, "piece", repeat=True, refit=refit)
+        result = results[build] = _finished(run, trial)
+        if not result.built:
+            break
+    refitted = [it for build, it in results.items() if build.after]
+    if not (result.built or refitted):
+        yield SelftestStep("share", "failed", f"A shared block did not build: {_ending(result)}.")
         yield from _not_possible(_SHARING_STEPS[1:], "It needs a shared block.")
         return
-    detail = f"{_DEPTHS[-1]} transformer blocks took {counted(len(compiled), 'compile')}."
-    yield SelftestStep("share", "passed", detail)
+    compiles = counted(len(results) - len(refitted), "compile")
+    yield SelftestStep("share", "passed", f"{_DEPTHS[-1]} transformer blocks took {compiles}.")
 
-    for piece in made.pieces:
-        result, way = compiled[piece.build_input.digest], piece.twin and piece.twin.gets_them_by
-        if piece.twin and way == "refit":
-            refitted.append(result := built(piece, Refit(result.number, piece.model.digest, piece.twin.weights)))
-        if not result.built:
-            yield SelftestStep("refit", "failed", f"A twin did not get its weights: {_ending(result)}.")
-            yield from _not_possible(_SHARING_STEPS[2:], "It needs the refitted twins.")
-            return
-        weights = piece.twin.weights() if piece.twin and way == "inputs" else ()
-        chain.append(ChainPiece(str(run.folder.trial_engine(result.number)), dict(piece.tensors), weights))
+    if not result.built:
+        yield SelftestStep("refit", "failed", f"A twin did not get its weights: {_ending(result)}.")
+        yield from _not_possible(_SHARING_STEPS[2:], "It needs the refitted twins.")
+        return
     if refitted:
         seconds = format_seconds(sum(it.seconds for it in refitted))
         yield SelftestStep("refit", "passed", f"{counted(len(refitted), 'twin')} got their own weights in {seconds}.")
     else:
         yield SelftestStep("refit", "not_possible", "It needs a GPU. Without one, twins take their weights as inputs.")
 
-    yield _run_chain(run, variant, chain)
+    files = [run.folder.trial_engine(results[build].number) for build in engines]
+    yield _run_chain(run, variant, list(map(chain_piece, made.pieces, files)))
     plain = [_build(run, _blocks(run, depth, length=16 + 4 * at), _BUILD_LIMIT) for at, depth in enumerate(_DEPTHS)]
-    yield judge_gain(plain, sum(it.seconds for it in (*compiled.values(), *refitted)))
+    yield judge_gain(plain, sum(it.seconds for it in results.values()))
 
 
 def _run_chain(run: ActiveRun, variant: Variant, chain: Sequence[ChainPiece]) -> SelftestStep:
@@ -138,9 +134,8 @@ def _run_chain(run: ActiveRun, variant: Variant, chain: Sequence[ChainPiece]) ->
     timing = LatencyOptions(cuda_graph=True)
     check = validate_engines(run.executor.ask_alone, "chain", chain, model, inputs, tolerance, timing, options.until)
     step = judge_run(check, f"The chain of {len(chain)} engines")
-    return SelftestStep(
-        "chain", step.status, f"{step.detail} {check.note}".strip() if check.status == "matches" else step.detail
-    )
+    detail = f"{step.detail} {check.note}".strip() if check.status == "matches" else step.detail
+    return SelftestStep("chain", step.status, detail)
 
 
 def judge_gain(plain: Sequence[TrialResult], shared_seconds: float) -> SelftestStep:
@@ -197,8 +192,12 @@ def judge_run(check: EngineCheck, what: str = "The engine") -> SelftestStep:
 
 
 def _build(run: ActiveRun, model: Model, limit: float, role: Role = "whole") -> TrialResult:
-    build_input = Variant(model, complete_profiles(model, [])[0], run.scratch()).whole().build_input
+    build_input = _variant(run, model).whole().build_input
     return _finished(run, Trial(model.source.stem, build_input, run.job.options.settings, limit, role, repeat=True))
+
+
+def _variant(run: ActiveRun, model: Model) -> Variant:
+    return Variant(model, complete_profiles(model, [])[0], run.scratch())
 
 
 def _finished(run: ActiveRun, trial: Trial) -> TrialResult:
