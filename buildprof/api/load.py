@@ -99,10 +99,10 @@ def load(
     if run.events.is_file():
         run.check_holds_run()
     if not (run.root / "manifest.json").is_file():
+        if run.events.is_file():
+            raise InputError(f"The run in {run.root} gave no engine. Its report.html says why.")
         raise InputError(
-            f"The run in {run.root} gave no engine. Its report.html says why."
-            if run.events.is_file()
-            else f"{run.root} holds no run (it has no manifest.json). Name the --out folder of one, or a copy of it."
+            f"{run.root} holds no run (it has no manifest.json). Name the --out folder of one, or a copy of it."
         )
     with _as_input_errors():
         return Engines(load_chain(folder, cuda_graph=cuda_graph, device=device, plugins=plugins, verify=verify))

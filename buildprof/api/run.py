@@ -76,17 +76,9 @@ def run_engines(
         profiles = run.delivery.profiles or run.start.profiles
         inputs = _check_inputs(source, profiles, feeding, Scratch(Path(scratch), subproc, math.inf))
         allowed = tolerance_for(applied_settings(run.delivery.settings, built_by), source, tolerance)
-        ask = workers.take().result().ask
-        check = validate_engines(
-            ask,
-            run.delivery.step,
-            run.chain,
-            source,
-            inputs,
-            allowed,
-            timing,
-            with_first_outputs=(lambda file: save_outputs(outputs, load_arrays(str(file)))) if outputs else None,
-        )
+        keep = (lambda file: save_outputs(outputs, load_arrays(str(file)))) if outputs else None
+        ask, label = workers.take().result().ask, run.delivery.step
+        check = validate_engines(ask, label, run.chain, source, inputs, allowed, timing, with_first_outputs=keep)
         if check.status == "not_run":
             raise InputError(check.note)
     trials = tuple(piece.trial for piece in run.delivery.pieces)
@@ -114,8 +106,9 @@ def _check_inputs(model: Model, profiles: Sequence[Profile], feeding: Feeding, s
 
 def _point(text: str, profiles: Sequence[Profile]) -> dict[str, Dims]:
     given = {name: shape.opt for name, shape in parse_profiles(text, None, None, None)[0].items()}
-    for name in given.keys() - profiles[0].keys():
-        raise InputError(f"--shapes: the model has no input '{name}'. {suggest(name, profiles[0])}")
+    for name in given:
+        if name not in profiles[0]:
+            raise InputError(f"--shapes: the model has no input '{name}'. {suggest(name, profiles[0])}")
     for profile in profiles:
         if within(point := {name: shape.opt for name, shape in profile.items()} | given, [profile]):
             return point

@@ -16,7 +16,6 @@ from buildprof.graph.dataflow import shape_inputs
 from buildprof.graph.io.load import graph_digest
 from buildprof.graph.io.weights import saved_digest
 from buildprof.graph.model import Model, dims_of
-from buildprof.graph.variant import Piece
 from buildprof.schema.bindings import Binding
 from buildprof.schema.cures import Sharing
 from buildprof.schema.events import Delivered, DeliveredPiece, Delivery, Found
@@ -39,7 +38,8 @@ _CALIBRATION_CACHE = "calibration.cache"
 def deliver(run: Destination, winner: Attempt) -> None:
     with run.folder.new_result() as staged:
         delivery, findings = _lay_out(run, staged, winner, run.folder.root)
-        run.folder.commit(staged, lambda: run.journal.emit(Delivered(delivery)))
+        run.folder.list_result(staged)
+        run.journal.emit(Delivered(delivery))
     for finding in (*findings, *_binding_findings(run.job.model, winner), *_sparsity_findings(winner)):
         run.journal.emit(Found(finding))
 
@@ -51,14 +51,11 @@ def keep_beside_the_result(run: Destination, attempt: Attempt) -> None:
             copy_file(run.folder.trial_engine(attempt.results[0].number), partial, link=True)
         finding = Finding("baseline_kept", f"The engine of your own build is {BASELINE_ENGINE}.", "note")
     else:
-        name, staged = (
-            f"kept/{re.sub(r'[^a-z0-9]+', '-', attempt.label.lower())}",
-            Path(tempfile.mkdtemp(dir=run.folder.work)),
-        )
+        name = "kept/" + re.sub(r"[^a-z0-9]+", "-", attempt.label.lower())
+        staged = Path(tempfile.mkdtemp(dir=run.folder.work))
         _lay_out(run, staged, attempt, run.folder.root / name)
         for file in list(files_under(staged)):
-            (run.folder.root / name / (inside := file.relative_to(staged))).parent.mkdir(parents=True, exist_ok=True)
-            with run.folder.writing(f"{name}/{inside.as_posix()}") as partial:
+            with run.folder.writing(f"{name}/{file.relative_to(staged).as_posix()}") as partial:
                 file.replace(partial)
         what = "is one engine" if len(attempt.pieces) == 1 else "runs faster"
         finding = Finding("engine_kept", f"What '{attempt.label}' built {what}, so it is kept in {name}/.", "note")
@@ -79,24 +76,24 @@ def _lay_out(run: Destination, root: Path, winner: Attempt, home: Path) -> tuple
     is_a_sum_or_maximum = winner.jobs == 1 or winner.jobs == compiled == len(winner.builds)
     low, high = (None if is_a_sum_or_maximum else round(it, 3) for it in winner.seconds_range)
     delivery = Delivery(
-        round(winner.seconds, 3),
-        "measured" if is_a_sum_or_maximum else "estimated",
-        winner.jobs,
-        winner.label,
-        winner.plan.settings,
-        bool(variant.simplifiers),
-        winner.began_warm,
-        tuple(delivered),
-        tuple(rewrite.name for rewrite in variant.rewrites),
-        variant.profiles,
-        winner.check,
-        round(winner.cold_seconds, 3) if winner.began_warm else None,
-        _commands(run, winner, settings, delivered),
-        winner.plan.transform(Sharing),
-        compiled if compiled < len(delivered) else None,
-        low,
-        high,
-        tuple(it.did for it in winner.plan.transforms if it.did),
+        build_seconds=round(winner.seconds, 3),
+        basis="measured" if is_a_sum_or_maximum else "estimated",
+        jobs=winner.jobs,
+        step=winner.label,
+        settings=winner.plan.settings,
+        simplified=bool(variant.simplifiers),
+        warm_timing_cache=winner.began_warm,
+        pieces=tuple(delivered),
+        rewrites=tuple(rewrite.name for rewrite in variant.rewrites),
+        profiles=variant.profiles,
+        check=winner.check,
+        cold_seconds=round(winner.cold_seconds, 3) if winner.began_warm else None,
+        commands=_commands(run, winner, settings, delivered),
+        shared_blocks=winner.plan.transform(Sharing),
+        compiled=compiled if compiled < len(delivered) else None,
+        low=low,
+        high=high,
+        also_done=tuple(it.did for it in winner.plan.transforms if it.did),
     )
     return delivery, write_deployment(root, job.model, job.options.builder, delivery, winner.pieces, _bindings(winner))
 
@@ -106,22 +103,16 @@ def _recipe(
 ) -> Recipe:
     job, variant, sharing = run.job, winner.variant, winner.plan.transform(Sharing)
     assert variant and winner.made
-
-    def described(placed: DeliveredPiece, piece: Piece) -> RecipePiece:
-        if not sharing:
-            return RecipePiece(
-                placed.onnx, saved_digest(root / placed.onnx), piece.build_input.profiles, placed.seconds
-            )
-        # These pieces are always made anew from the model, so only an engine that may be refitted needs a digest.
-        refittable = piece.twin and sharing.weights == "refit" and first_of_kind[piece.twin.kind] is placed
-        engine = (
-            (placed.engine, files_digest([root / placed.engine]), piece.twin.kind) if piece.twin and refittable else ()
-        )
-        return RecipePiece(placed.onnx, "", piece.build_input.profiles, placed.seconds, *engine)
-
-    first_of_kind = {
-        it.twin.kind: placed for placed, it in zip(delivered[::-1], winner.pieces[::-1], strict=True) if it.twin
-    }
+    pieces, kinds_seen = [], set()
+    for placed, piece in zip(delivered, winner.pieces, strict=True):
+        # Shared blocks are always made anew from the model, so only an engine that may be refitted needs a digest.
+        digest = "" if sharing else saved_digest(root / placed.onnx)
+        entry = RecipePiece(placed.onnx, digest, piece.build_input.profiles, placed.seconds)
+        if sharing and sharing.weights == "refit" and piece.twin and piece.twin.kind not in kinds_seen:
+            kinds_seen.add(piece.twin.kind)
+            engine_digest = files_digest([root / placed.engine])
+            entry = replace(entry, engine=placed.engine, engine_digest=engine_digest, kind=piece.twin.kind)
+        pieces.append(entry)
     return Recipe(
         model=RecipeModel(_relative(job.model.source, home), job.model.source_digest, graph_digest(job.model)),
         builder=RecipeBuilder(job.options.builder.kind, job.options.builder.version, job.options.builder.targets),
@@ -135,7 +126,7 @@ def _recipe(
         compiler_bound=winner.proposal.compiler_bound,
         narrowed_numerics="numerics" in winner.plan.changes,
         kept_in_fp32=winner.plan.kept_in_fp32,
-        pieces=tuple(map(described, delivered, winner.pieces)),
+        pieces=tuple(pieces),
     )
 
 
@@ -180,6 +171,8 @@ def _commands(
     run: Destination, winner: Attempt, settings: Settings, delivered: Sequence[DeliveredPiece]
 ) -> dict[str, tuple[str, ...]]:
     """To be run in the run folder. No command builds an engine that takes its weights as inputs from a piece's ONNX."""
+    if any(placed.weights for placed in delivered):
+        return {}
     commands: dict[str, tuple[str, ...]] = {}
     for placed, piece, build in zip(delivered, winner.pieces, winner.engines, strict=True):
         dynamic = not all(isinstance(dim, int) for it in piece.model.inputs for dim in dims_of(it) or ())
@@ -189,7 +182,7 @@ def _commands(
             placed.onnx, placed.engine, own, profiles, run.job.options.builder, windows=os.name == "nt"
         )
         commands = {tool: (*commands.get(tool, ()), command) for tool, command in by_tool.items()}
-    return {} if any(placed.weights for placed in delivered) else commands
+    return commands
 
 
 def save_as_the_command_asked(run: Destination, path: Path, *, may_replace: bool) -> None:

@@ -79,8 +79,9 @@ def write_reproducer(run: Destination, problem: Problem, probe: Probe, *, real_w
         partial.write_bytes(without_folders(mask_secrets(text), folders).encode())
     run.journal.emit(Blamed(replace(problem.bottleneck, reproducer=_MODEL)))
     if not confirmed:
-        remedy = " The problem may depend on the weights: --real-weights keeps them." * bool(ended and not real_weights)
-        run.journal.emit(Found(Finding("reproducer_unconfirmed", f"{evidence}{remedy}")))
+        if ended and not real_weights:
+            evidence += " The problem may depend on the weights: --real-weights keeps them."
+        run.journal.emit(Found(Finding("reproducer_unconfirmed", evidence)))
 
 
 def _judged(probe: TrialResult | None, expected: str) -> tuple[bool, str]:
@@ -103,10 +104,10 @@ def _private_folders(run: Destination) -> list[Path]:
 
 
 def _smallest_that_shows(culprit: Culprit, enough: float) -> tuple[list[int], float]:
-    steps = len(culprit.positions) // culprit.unit
-    for count in range(1, steps) if culprit.growth else ():
-        if culprit.growth and (seconds := culprit.growth.seconds(count)) >= enough:
-            return culprit.positions[: count * culprit.unit], seconds
+    if culprit.growth:
+        for count in range(1, len(culprit.positions) // culprit.unit):
+            if (seconds := culprit.growth.seconds(count)) >= enough:
+                return culprit.positions[: count * culprit.unit], seconds
     return culprit.positions, culprit.seconds
 
 

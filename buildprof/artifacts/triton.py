@@ -69,9 +69,8 @@ def _ensemble_config(name: str, manifest: Manifest) -> Iterator[str]:
     for piece in manifest.pieces:
         outputs = [it for it in piece.outputs if it.tensor in wanted]
         if not piece.inputs or not outputs:
-            raise Unservable(
-                f"{piece.name} has no {'outputs in use' if piece.inputs else 'inputs'}, and a step needs both"
-            )
+            lacking = "outputs in use" if piece.inputs else "inputs"
+            raise Unservable(f"{piece.name} has no {lacking}, and a step needs both")
         yield from ("  step {", f'    model_name: "{name}-{piece.name}"', "    model_version: -1")
         yield from (*_mapping("input_map", piece.inputs), *_mapping("output_map", outputs), "  }")
     yield "}"

@@ -77,8 +77,9 @@ class Source(Struct, frozen=True):
     def __str__(self) -> str:
         if not self.file:
             return self.module
+        place = f"{self.function}, {self.file}:{self.line}"
         says_more = self.module and not (self.function or "").startswith(f"{self.module}.")
-        return f"{self.function}, {self.file}:{self.line}" + f" (in {self.module})" * bool(says_more)
+        return f"{place} (in {self.module})" if says_more else place
 
 
 class Bottleneck(Struct, frozen=True):

@@ -32,6 +32,5 @@ class Reporter:
                 raise
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{Path(place.filename).name}:{place.lineno}"
-            self.report(
-                "internal_error", f"{work} stopped on {error!r} at {where}, and the run went on. Please report this."
-            )
+            message = f"{work} stopped on {error!r} at {where}, and the run went on. Please report this."
+            self.report("internal_error", message)

@@ -69,7 +69,9 @@ class Run:
             case events.TrialFinished(result=result) if result.number in self.trials:
                 self.trials[result.number] = TrialRecord(self.trials[result.number].start, result, finished=True)
             case events.Blamed():
-                if self.bottleneck.verdict == "region" != event.bottleneck.verdict:  # the advice on it no longer holds
+                if (
+                    self.bottleneck.verdict == "region" and event.bottleneck.verdict != "region"
+                ):  # so its advice is void
                     self.findings = [it for it in self.findings if it.code != "slow_region"]
                 self.bottleneck = event.bottleneck
             case events.Checked():

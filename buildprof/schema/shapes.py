@@ -52,8 +52,8 @@ def format_point(shapes: Mapping[str, Dims]) -> str:
 
 def describe_point(shapes: Mapping[str, Dims]) -> str:
     """For a message. A decoder has dozens of inputs, of which the first few say all."""
-    shown, more = dict(list(shapes.items())[:4]), len(shapes) - 4
-    return format_point(shown) + f" and {more} more" * (more > 0)
+    shown = format_point(dict(list(shapes.items())[:4]))
+    return f"{shown} and {len(shapes) - 4} more" if len(shapes) > 4 else shown
 
 
 def format_dims(dims: Sequence[int | str | None]) -> str:

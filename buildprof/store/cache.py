@@ -14,7 +14,6 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal, TypeVar
@@ -115,13 +114,12 @@ class Cache:
 
     def files(self) -> list[tuple[Path, os.stat_result]]:
         """Only those that buildprof wrote, the least recently used first."""
-        return sorted(self._files(), key=lambda it: it[1].st_mtime_ns)
-
-    def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
+        found = []
         for path in self.folder.glob("*"):
             with contextlib.suppress(OSError):  # another run has just dropped it
                 if _ENTRY.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
-                    yield path, status
+                    found.append((path, status))
+        return sorted(found, key=lambda it: it[1].st_mtime_ns)
 
     def trim(self, size: int) -> None:
         files, abandoned = self.files(), time.time() - _SECONDS_UNTIL_ABANDONED

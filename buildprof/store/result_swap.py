@@ -17,7 +17,7 @@ from pathlib import Path
 from buildprof.schema.events import Delivered
 from buildprof.util.files import replacing
 from buildprof.util.leftovers import clear, sweep
-from buildprof.util.own_files import Entry, OwnFiles, files_under, fingerprint, unused_name
+from buildprof.util.own_files import Entry, OwnFiles, fingerprint, unused_name
 
 from .journal import readable_events
 
@@ -42,9 +42,6 @@ class ResultSwap:
         finally:
             self.finish()
             clear(self.own.root / name)
-
-    def list_files(self, staged: Path) -> None:
-        self.own.add([Entry(it.relative_to(staged).as_posix(), fingerprint(it), True) for it in files_under(staged)])
 
     def _deliveries(self) -> int:
         return sum(isinstance(it, Delivered) for it in readable_events(self.record))
@@ -73,7 +70,6 @@ class ResultSwap:
 
     def _place(self, staged: Path, name: str) -> None:
         target = self.own.root / name
-        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with replacing(target) as partial:
                 os.link(staged, partial)

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -157,7 +157,7 @@ class RunFolder:
                 yield from map(Entry, self._files_of_trial(event.number))
             elif isinstance(event, Blamed) and event.bottleneck.reproducer:
                 yield from map(Entry, _REPRODUCER)
-        for delivery in [it.delivery for it in events if isinstance(it, Delivered)][-1:]:
+        if delivery := next((it.delivery for it in reversed(events) if isinstance(it, Delivered)), None):
             names = list(DESCRIPTIONS[0 if delivery.settings.calibration_cache else 1 :])
             names += [name for it in delivery.pieces for name in (it.engine, it.onnx, f"{it.onnx}.data")]
             served = map(self.name_of, files_under(self.root / "triton")) if len(delivery.pieces) > 1 else ()
@@ -200,13 +200,12 @@ class RunFolder:
         self.own.delete(self.own.present(entries))
 
     def new_result(self) -> AbstractContextManager[Path]:
-        """An empty folder, in which to lay out a whole result as it will be in the run folder, and then `commit` it."""
+        """An empty folder, in which to lay out a whole result as it will be in the run folder. See `list_result`."""
         return self._swap.staging(f"{_WORK}/result-{secrets.token_hex(4)}")
 
-    def commit(self, staged: Path, announce: Callable[[], None]) -> None:
-        """`announce` appends the Delivered event."""
-        self._swap.list_files(staged)
-        announce()
+    def list_result(self, staged: Path) -> None:
+        """It takes the earlier result's place if the record gets its Delivered event next."""
+        self.own.add([Entry(it.relative_to(staged).as_posix(), fingerprint(it), True) for it in files_under(staged)])
 
     def retire_result(self) -> Path | None:
         return self._swap.retire()
@@ -214,8 +213,8 @@ class RunFolder:
     @property
     def last_request(self) -> str:
         """The digest of what the last run was asked, if that run came to its end."""
-        entries = (it for it in reversed(self.own.entries()) if it.path in (_REQUEST, _RECORD))
-        return next((it.digest * (it.path == _REQUEST) for it in entries), "")
+        entries = [it for it in self.own.entries() if it.path in (_REQUEST, _RECORD)]
+        return entries[-1].digest if entries and entries[-1].path == _REQUEST else ""
 
     def note_request(self, digest: str) -> None:
         self.own.add([Entry(_REQUEST, digest=digest)])

@@ -77,5 +77,6 @@ class TrialStore:
             usable = past.peak_memory > self._memory
         else:
             usable = past.status == "failed" or (past.status == "timeout" and past.seconds >= trial.limit)
-        self.recalled |= {past.number} if usable else set()
+        if usable:
+            self.recalled.add(past.number)
         return past if usable else None

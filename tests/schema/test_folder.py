@@ -54,7 +54,8 @@ def act_out_a_run(root, label, pieces, *, resume=False, overwrite=False):
             with folder.new_result() as staged:
                 for name, text in result_files(label, pieces).items():
                     put(staged / name, text)
-                folder.commit(staged, lambda: journal.emit(Delivered(replace(RUN.delivery, step=label, jobs=pieces))))
+                folder.list_result(staged)
+                journal.emit(Delivered(replace(RUN.delivery, step=label, jobs=pieces)))
         folder.clear_work(keep_engines=False)
         with folder.writing("report.md") as partial:
             partial.write_text(label)
