@@ -101,6 +101,7 @@ def load(
     if not (run.root / "manifest.json").is_file():
         if run.events.is_file():
             raise InputError(f"The run in {run.root} gave no engine. Its report.html says why.")
+        run.check_is_not_of_several("manifest.json")
         raise InputError(
             f"{run.root} holds no run (it has no manifest.json). Name the --out folder of one, or a copy of it."
         )

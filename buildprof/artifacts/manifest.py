@@ -46,7 +46,7 @@ def write_deployment(
     pieces: Sequence[Piece],
     bindings: Sequence[Sequence[Binding]],
 ) -> list[Finding]:
-    """Write manifest.json, and for a chain the runtime and a Triton model repository, once the engines are in `root`.
+    """Write manifest.json and the runtime, and for a chain a Triton model repository, once the engines are in `root`.
 
     `bindings` holds what the builder reported for each piece. Where that is nothing, the piece's ONNX is used.
     """
@@ -69,10 +69,10 @@ def write_deployment(
         files=dict(zip(files, stamps, strict=True)),
     )
     write_manifest(manifest, root / MANIFEST)
+    for name in _RUNTIME_FILES:  # with one engine too, so that a program need not know which build won
+        write_bytes(root / "runtime" / name, resources.files("buildprof.runtime").joinpath(name).read_bytes())
     if len(described) == 1:
         return []
-    for name in _RUNTIME_FILES:
-        write_bytes(root / "runtime" / name, resources.files("buildprof.runtime").joinpath(name).read_bytes())
     try:
         write_repository(manifest, root, root / TRITON)
     except Unservable as reason:

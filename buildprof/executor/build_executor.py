@@ -72,13 +72,11 @@ class BuildExecutor:
         folder: RunFolder,
         journal: Journal,
         *,
-        jobs: int,
         memory: int,
         until: float,
         cache: SharedCache | None = None,
         engines: EngineCache | None = None,
     ) -> None:
-        self.jobs = jobs
         self.can_pause = workers.slots is None
         self.running: dict[Future[TrialResult], Running] = {}
         self._workers, self._folder, self._journal = workers, folder, journal

@@ -48,7 +48,8 @@ def index_data(name: str, endings: Sequence[ModelEnding], left: Mapping[Path, st
 def _entry(ending: ModelEnding) -> dict[str, Any]:
     report = ending.report or {}
     errors = [it["message"] for it in report.get("findings", ()) if it["severity"] == "error"]
-    pieces = (report.get("result") or {}).get("pieces", ())
+    result = report.get("result") or {}
+    pieces = result.get("pieces", ())
     summary = report["summary"] if report else ending.error or "Not finished."
     return {
         "name": ending.name,
@@ -59,6 +60,7 @@ def _entry(ending: ModelEnding) -> dict[str, Any]:
         "error": ending.error,
         "builder_seconds": round(sum(it["seconds"] for it in report.get("trials", ())), 3),
         "engines": [f"{ending.name}/{it['engine']}" for it in pieces],
+        "check": (result.get("check") or {}).get("note"),
         "report": f"{ending.name}/report.html" if ending.has_a_page and ending.error is None else None,
     }
 

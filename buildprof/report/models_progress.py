@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from rich.console import Console
 
-from buildprof.schema.events import AnyEvent, RunStarted
+from buildprof.schema.events import AnyEvent, Found, RunStarted
 from buildprof.store.run_folder import RunFolder
 from buildprof.util.units import format_seconds, listed
 
@@ -20,11 +20,12 @@ from .terminal import Progress, forgiving, heartbeat_is_due, plain
 
 
 class _Follower:
-    def __init__(self, folder: Path, verbose: bool) -> None:
+    def __init__(self, folder: Path, began: float, verbose: bool) -> None:
         self._events, self._text = RunFolder(folder).events, io.StringIO()
-        self._progress = Progress(Console(file=self._text, color_system=None), verbose=verbose, folder=folder)
+        console = Console(file=self._text, color_system=None)
+        self._progress = Progress(console, began=began, verbose=verbose, folder=folder)
         self._earlier = self._record()  # of a run before this one
-        self.bytes_read = 0
+        self.bytes_read, self.reused = 0, ""
 
     def _record(self, start: int = 0) -> bytes:
         with contextlib.suppress(OSError), self._events.open("rb") as file:
@@ -44,6 +45,8 @@ class _Follower:
         self.bytes_read += len(data)
         start = max((at for at, it in enumerate(events) if isinstance(it, RunStarted)), default=0)
         for event in events[start:]:
+            if isinstance(event, Found) and event.finding.code == "reused":
+                self.reused = event.finding.message
             with contextlib.suppress(KeyError):  # the end of a trial that an earlier run began
                 self._progress.show(event)
         lines = self._text.getvalue().splitlines()
@@ -52,11 +55,11 @@ class _Follower:
 
 
 class ModelsProgress:
-    def __init__(self, out: Path, names: Iterable[str], *, quiet: bool, verbose: bool | None) -> None:
+    def __init__(self, out: Path, names: Iterable[str], *, began: float, quiet: bool, verbose: bool) -> None:
         self._out, self._quiet = out, quiet
         self._console = forgiving(Console(stderr=True, quiet=quiet, highlight=False))
-        self._followers = {name: _Follower(out / name, bool(verbose)) for name in names}
-        self._began = self._last_line = time.monotonic()
+        self._followers = {name: _Follower(out / name, began, verbose) for name in names}
+        self._began, self._last_line = began, time.monotonic()
         self._running: tuple[str, ...] = ()  # at the last look, once any has begun
 
     @property
@@ -90,7 +93,9 @@ class ModelsProgress:
             lines.append(plain(f"  {it['name']}: {it['summary']}", "" if it["outcome"] == "built" else "red"))
             if engines := it["engines"]:
                 where = self._out / (engines[0] if len(engines) == 1 else f"{it['folder']}/manifest.json")
-                lines.append(plain(f"    {where}"))
+                follower = self._followers[it["name"]]
+                reused = follower.reused if follower.bytes_read else "Reused the whole result: nothing has changed."
+                lines += [plain(f"    {text}") for text in (where, f"Check: {it['check']}", reused) if text]
         lines.append(plain(f"Report:  {self._out / 'report.html'}"))
         forgiving(Console(quiet=self._quiet, highlight=False)).print(*lines, sep="\n", soft_wrap=True)
 

@@ -254,7 +254,7 @@ def _costs(run: Run, delivery: Delivery) -> Iterator[str]:
     if len(delivery.pieces) > 1:
         yield "The files in runtime/ run them like one engine, from Python or C++."
     if delivery.shared_blocks:
-        yield "They replay one CUDA graph, without which launching each engine can take longer than running it."
+        yield "While the shapes stay the same, they replay one CUDA graph. With new shapes each run is slower."
     if delivery.cold_seconds and any(it.result.cached and it.start.role == "piece" for it in run.trials.values()):
         yield f"It reused pieces from the cache. Without them, the build takes {format_seconds(delivery.cold_seconds)}."
     elif delivery.cold_seconds and delivery.cold_seconds < _NOTICEABLY_SLOWER * delivery.build_seconds:

@@ -105,14 +105,14 @@ def heartbeat_is_due(began: float, last_line: float) -> bool:
 class Progress:
     """A line for each event that matters, and the running trials: redrawn in a terminal, a heartbeat when piped."""
 
-    def __init__(self, console: Console, *, verbose: bool = False, folder: Path = Path()) -> None:
+    def __init__(self, console: Console, *, began: float, verbose: bool = False, folder: Path = Path()) -> None:
         self.warned: set[Finding] = set()
         self.running: Callable[[], Iterable[Running]] = tuple
         self._console, self._verbose, self._folder = forgiving(console), verbose, folder
         self._paused: set[str] = set()
         self._probes: list[float] = []
         self._trials: dict[int, events.TrialStarted] = {}
-        self._began = self._last_line = time.monotonic()
+        self._began, self._last_line = began, time.monotonic()
         self._deadline: float | None = None
         self._closing = threading.Event()
         self._live = Live(console=console, get_renderable=self._display, transient=True, refresh_per_second=4)
@@ -134,7 +134,7 @@ class Progress:
     def show(self, event: events.AnyEvent) -> None:
         match event:
             case events.RunStarted():
-                self._deadline, self._began = event.deadline, time.monotonic() - event.at
+                self._deadline = event.deadline
                 model = f"{event.model.name} ({counted(event.model.nodes, 'node')})"
                 budget = f", budget {format_seconds(event.budget)}" if event.budget else ""
                 self._say(plain(f"{model} with {event.builder}{budget}", "bold"))

@@ -175,6 +175,9 @@ class AttemptRunner:
                 build.result = build.trial.result() if build.ended else so_far(build.trial) or build.result
                 if build.forecast and self._clearly_past(build, build.forecast, self.attempt.options.budget):
                     build.is_past_the_budget = True
+        is_wanted = self.attempt.is_the_users and not self.attempt.proposal.only_timed
+        if is_wanted and self.attempt.is_built and self._giving_up == ("dropped", ""):
+            self._giving_up = None  # it ended before the stop reached it, and the user's own engine is always kept
 
     def _clearly_past(self, build: Build, forecast: Forecast, limit: float) -> bool:
         return clearly_past(forecast, limit, build.settings, compiler_bound=self.attempt.proposal.compiler_bound)

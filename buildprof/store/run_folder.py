@@ -20,6 +20,7 @@ from buildprof.util.errors import InputError
 from buildprof.util.files import copy_file, replacing, write_bytes
 from buildprof.util.leftovers import NAMED_BY_A_RUN, clear, delete_half_written, sweep
 from buildprof.util.own_files import Entry, OwnFiles, files_under, fingerprint, unused_name
+from buildprof.util.units import listed
 
 from .journal import model_digest_of, readable_events
 from .result_swap import DESCRIPTIONS, ResultSwap
@@ -75,9 +76,14 @@ class RunFolder:
     def model_as_last_seen(self) -> Path | None:
         return next((Path(it.model) for it in reversed(self.own.entries()) if os.path.isfile(it.model)), None)
 
+    def check_is_not_of_several(self, needed_file: str) -> None:
+        if inner := sorted(str(it.parent) for it in self.root.glob(f"*/{needed_file}")):
+            raise InputError(f"{self.root} has a folder for each model. Name one of them: {listed(inner)}.")
+
     def check_holds_run(self) -> None:
         """For those who read a run: a result that a kill left half in place is first put there whole."""
         if not self.events.is_file():
+            self.check_is_not_of_several(_RECORD)
             raise InputError(f"{self.root} holds no run (it has no events.jsonl). Name the --out folder of one.")
         if self._swap.unfinished:
             with contextlib.suppress(InputError), self._locked():  # else its run is alive, or it is read-only
@@ -253,8 +259,8 @@ class RunFolder:
         kept = [it for it in entries if it.path.startswith(_EARLIER)]
         own.delete(own.present(it for it in entries if it.path != _RECORD and not it.path.startswith(_EARLIER)))
         there = own.present(kept)
-        listed = [*(it for it in kept if it.path in there), Entry(_RECORD)]
-        write_bytes(own.path, msgspec.json.Encoder().encode_lines(listed))
+        entries = [*(it for it in kept if it.path in there), Entry(_RECORD)]
+        write_bytes(own.path, msgspec.json.Encoder().encode_lines(entries))
         write_bytes(self.events, b"")
         self.work.mkdir(parents=True, exist_ok=True)
         self.log(0).parent.mkdir(exist_ok=True)

@@ -30,14 +30,14 @@ from tests.support import eventually, is_gone, mlp, model_of
 def open_executor(tmp_path):
     with ExitStack() as stack:
 
-        def executor(memory=8 << 30, jobs=1, cache=None):
+        def executor(memory=8 << 30, cache=None):
             folder = RunFolder(tmp_path)
             stack.enter_context(folder.claimed(resume=False, overwrite=False, inputs=()))
             workers = stack.enter_context(closing(Workers(BuilderChoice("rtx"))))
             workers.builder(math.inf)
             start = read_run(STORED / "run/events.jsonl").start
             journal = stack.enter_context(closing(Journal(folder.events, start, time.monotonic(), lambda event: None)))
-            limits = {"jobs": jobs, "memory": memory, "until": math.inf}
+            limits = {"memory": memory, "until": math.inf}
             return stack.enter_context(closing(BuildExecutor(workers, folder, journal, cache=cache, **limits)))
 
         yield executor
@@ -155,7 +155,7 @@ def test_targets_are_read_in_any_spelling():
 def test_what_a_running_build_has_timed_is_noted_when_another_ends(open_executor, quick, endless, tmp_path):
     cache, noted = SharedCache(tmp_path / "cache", tmp_path / "costs", "model"), []
     cache.note = lambda build_input, timeline: noted.append((build_input, timeline.main_work))
-    executor = open_executor(jobs=2, cache=cache)
+    executor = open_executor(cache=cache)
     slow = executor.start(Trial("slow", endless, Settings(), 120))
     eventually(lambda: (it := executor.so_far(slow)) and it.timeline.main_work == "compiler")
     assert run(executor, quick).built and noted == [(endless, "compiler")]
@@ -163,7 +163,7 @@ def test_what_a_running_build_has_timed_is_noted_when_another_ends(open_executor
 
 def test_workers_are_started_ahead_of_their_builds(open_executor):
     before = workers()
-    open_executor(jobs=2)._workers.keep_ready(2)
+    open_executor()._workers.keep_ready(2)
     eventually(lambda: len(workers() - before) == 2)
     time.sleep(0.5)
     assert len(workers() - before) == 2
@@ -224,7 +224,7 @@ def test_a_build_that_goes_on_passes_its_limit_and_then_ends_as_a_timeout(open_e
 
 
 def test_builds_pause_while_an_engine_has_the_gpu_to_itself(open_executor, endless, monkeypatch):
-    executor = open_executor(jobs=2)
+    executor = open_executor()
     trial, _ = building(executor, endless)
     eventually(lambda: len(workers()) == 2)
     ask, seen = Child.ask, []

@@ -37,7 +37,7 @@ def quick_heartbeat(monkeypatch):
 
 
 def progress_on(output, **options):
-    return Progress(Console(file=output, width=100, highlight=False, **options))
+    return Progress(Console(file=output, width=100, highlight=False, **options), began=time.monotonic())
 
 
 def test_piped_it_beats_in_plain_lines():
@@ -76,7 +76,7 @@ def test_events_print_with_no_control_code_and_no_secret():
 @pytest.mark.parametrize(("verbose", "lines"), [(False, 3), (True, 13)])
 def test_probes_take_one_line_and_a_warning_is_said_once(verbose, lines):
     output, warning = io.StringIO(), events.Found(Finding("code", "Mind this."))
-    with Progress(Console(file=output, width=100), verbose=verbose) as progress:
+    with Progress(Console(file=output, width=100), began=time.monotonic(), verbose=verbose) as progress:
         for number in range(2, 12):
             start, end = trial(number, f"probe {number}", "built", 0.5)
             progress.show(replace(start, role="probe"))

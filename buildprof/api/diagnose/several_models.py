@@ -41,7 +41,7 @@ def diagnose_several(export: Export, request: Request) -> Result:
     inputs = inputs_in_order(export, request)
     out = _folder_for(export, request)
     company, jobs = Company([export.models[name] for name in inputs], began), SharedJobs()
-    screen = ModelsProgress(out, export.models, quiet=not request.progress, verbose=request.verbose)
+    screen = ModelsProgress(out, export.models, began=began, quiet=not request.progress, verbose=request.verbose)
     screen.open(export.left)
 
     def one(place: int, name: str) -> Result:

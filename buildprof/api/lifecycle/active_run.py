@@ -125,7 +125,8 @@ def start_run(
     with folder.claimed(resume=resume or update, overwrite=overwrite, inputs=inputs):
         earlier = resumable(folder, job) if resume and folder.has_begun else None
         earlier, retired = brought_up_to_date(folder, job) if update else (earlier, None)
-        screen = Progress(Console(stderr=True, quiet=not progress, highlight=False), verbose=verbose, folder=out)
+        console = Console(stderr=True, quiet=not progress, highlight=False)
+        screen = Progress(console, began=job.began, verbose=verbose, folder=out)
         delivered = earlier.delivery if earlier else None
 
         def listener(event: AnyEvent) -> None:
@@ -142,7 +143,6 @@ def start_run(
             workers,
             folder,
             journal,
-            jobs=options.jobs,
             memory=job.memory,
             until=options.until,
             cache=cache,

@@ -25,7 +25,7 @@ from buildprof.util.errors import InputError
 from buildprof.util.subprocess_call import SubprocessFailed
 from buildprof.util.units import counted
 from buildprof.validate.accuracy import Tolerance, applied_settings, tolerance_for
-from buildprof.validate.engine_check import LatencyOptions, validate_engines, validate_in_16_bits
+from buildprof.validate.engine_check import LatencyOptions, chain_piece, validate_engines, validate_in_16_bits
 from buildprof.validate.given_inputs import given_input, input_for_timing
 from buildprof.validate.user_inputs import Sample, within
 
@@ -76,12 +76,7 @@ class Validator:
     def validate(self, attempt: Attempt) -> EngineCheck:
         assert attempt.variant
         chain = [
-            ChainPiece(
-                str(self._run.folder.trial_engine(result.number)),
-                dict(piece.tensors),
-                piece.twin.weights() if piece.twin and piece.twin.gets_them_by == "inputs" else (),
-                piece.data_sizes,
-            )
+            chain_piece(piece, self._run.folder.trial_engine(result.number))
             for piece, result in zip(attempt.pieces, attempt.results, strict=True)
         ]
         check = self.run_and_compare(attempt.label, chain, attempt.plan.settings, attempt.variant.profiles)
