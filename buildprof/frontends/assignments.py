@@ -1,17 +1,24 @@
-"""Reading --flag=value arguments, as trtexec and DriveWorks take them."""
+"""Tables of flags, and reading --flag=value arguments as trtexec and DriveWorks take them."""
 
 from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 from buildprof.util.errors import InputError
 
 from .command import Effect, Reading
 
+T = TypeVar("T")
 Argument = tuple[str, str | None]
 _LIKENESS_OF_A_SLIP = 0.75
+
+
+def by_flag(groups: Mapping[T, str], prefix: str = "--") -> dict[str, T]:
+    """Turns a table of what groups of flags have in common into one with a row for each flag."""
+    return {prefix + name.rstrip("=?+"): common for common, names in groups.items() for name in names.split()}
 
 
 def arguments_of(reading: Reading, known: Collection[str], switches: Collection[str]) -> list[Argument]:

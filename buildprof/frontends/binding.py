@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from buildprof.schema.findings import Finding
 from buildprof.schema.settings import Rules, split_format
-from buildprof.schema.shapes import Dims, Profile, ShapeRange, format_dims
+from buildprof.schema.shapes import Dims, Profile, ShapeRange
 from buildprof.trt_worker.network import fits_wildcard, selects
 from buildprof.util.errors import suggest
 from buildprof.util.units import listed
@@ -33,10 +33,10 @@ def bind(command: Command, model: Interface | None) -> Command:
         )
         findings.append(Finding("int8_uncalibrated", message))
     if model is None:
-        if command.builds and not command.profiles:
+        if command.builds and not command.profiles and command.batch_size is None:
             fate = _REBUILDS if command.tool == "onnxruntime" else "each dynamic dimension becomes 1 for good."
             message = f"No shapes are given. If the model has dynamic inputs, {fate}"
-            findings += [Finding("dynamic_without_shapes", message, "note")] * (command.batch_size is None)
+            findings.append(Finding("dynamic_without_shapes", message, "note"))
         return replace(command, findings=tuple(findings))
     if command.batch_size:
         command = _with_batch(command, command.batch_size, model, findings)
@@ -56,11 +56,9 @@ def bind(command: Command, model: Interface | None) -> Command:
 
 def as_the_tool_builds(command: Command, model: Interface) -> Command:
     """With what the tools make up where a command is silent: dynamic dimensions of 1, and INT8 ranges."""
-    profiles = [
-        it | {name: _fixed(_ones(model, name)) for name in _unshaped(it, model)} for it in command.profiles or [{}]
-    ]
-    if command.tool == "onnxruntime":  # it takes the shapes that it is fed, so none is fixed here
-        profiles = list(command.profiles)
+    profiles = command.profiles
+    if command.tool != "onnxruntime":  # which takes the shapes that it is fed
+        profiles = tuple(it | _made_up_shapes(it, model) for it in profiles or [{}])
     settings = command.settings
     if _lacks_scales(command, model):
         settings = replace(settings, tensor_ranges=(("*", _MADE_UP_RANGE),))
@@ -80,8 +78,9 @@ def _ones(model: Interface, name: str) -> Dims:
     return tuple(dim if isinstance(dim, int) else 1 for dim in model.inputs[name])
 
 
-def _unshaped(profile: Profile, model: Interface) -> list[str]:
-    return [name for name in model.dynamic if not any(fits_wildcard(given, name) for given in profile)]
+def _made_up_shapes(profile: Profile, model: Interface) -> Profile:
+    unshaped = [name for name in model.dynamic if not any(fits_wildcard(given, name) for given in profile)]
+    return {name: _fixed(_ones(model, name)) for name in unshaped}
 
 
 def _with_batch(command: Command, size: int, model: Interface, findings: list[Finding]) -> Command:
@@ -114,11 +113,10 @@ def _by_name(
 def _shape_findings(command: Command, model: Interface) -> Iterator[Finding]:
     for given in dict.fromkeys(name for profile in command.profiles for name in profile):
         if not any(fits_wildcard(given, name) for name in model.inputs):
-            yield Finding(
-                "model_mismatch", f"The model has no input '{given}'. {suggest(given, model.inputs)}", "error"
-            )
-    if unshaped := dict.fromkeys(name for it in command.profiles or [{}] for name in _unshaped(it, model)):
-        shapes = listed([f"{name} {format_dims(_ones(model, name))}" for name in unshaped])
+            message = f"The model has no input '{given}'. {suggest(given, model.inputs)}"
+            yield Finding("model_mismatch", message, "error")
+    if unshaped := dict(item for it in command.profiles or [{}] for item in _made_up_shapes(it, model).items()):
+        shapes = listed([f"{name} {shape}" for name, shape in unshaped.items()])
         message = f"Dynamic inputs have no shapes, so the engine takes only {shapes}. Give your real shapes."
         if command.tool == "onnxruntime":
             fate = "onnxruntime stops. Add them to all three trt_profile_*_shapes." if command.profiles else _REBUILDS
@@ -140,7 +138,7 @@ def _unmatched(command: Command, model: Interface) -> Iterator[Finding]:
 
     def matches(selector: str) -> bool:
         if selector.startswith("tensor:"):
-            return selector[7:] in model.tensors
+            return selector.removeprefix("tensor:") in model.tensors
         return selector in nodes or selector.startswith(("#", "type:")) or any(selects(selector, it) for it in nodes)
 
     if idle := [it.removeprefix("re:").removeprefix("tensor:") for it in dict.fromkeys(selectors) if not matches(it)]:

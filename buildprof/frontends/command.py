@@ -21,8 +21,9 @@ from .invocation import Invocation, Tool
 from .versions import Version
 
 Effect = Literal["applied", "irrelevant", "unsupported", "refused"]
+FlagResult = str | tuple[Effect, str] | None  # a note on what a flag did, or another effect with its reason
 VersionBasis = Literal["stated", "flags", "assumed"]
-_STARVED_BYTES = 1 << 20
+_STARVED_BYTES, _LARGEST_POOL = 1 << 20, (1 << 63) - 1
 
 
 class FlagUse(Struct, frozen=True):
@@ -76,8 +77,8 @@ class Reading:
         self._flags: list[FlagUse] = []
         self._findings = list(call.findings)
 
-    def take(self, flag: str, value: str | None, read: Callable[[], str | tuple[Effect, str] | None]) -> None:
-        """`read` applies one flag. It may return a note on what that did, or another effect with the reason."""
+    def take(self, flag: str, value: str | None, read: Callable[[], FlagResult]) -> None:
+        """Applies one flag by calling `read`, and notes what that did."""
         before, places = dict(self.values), (self.onnx, self.engine)
         unknown = self.unknown_in(value or "")
         try:
@@ -109,6 +110,7 @@ class Reading:
         self.set(**{name: tuple(dict.fromkeys((*self.values.get(name, ()), *items)))})
 
     def set_pool(self, pool: str, size: int, written: str, advice: str) -> None:
+        size = min(size, _LARGEST_POOL)
         if pool != "WORKSPACE":
             self.add("memory_pools", (pool, size))
             return
@@ -191,8 +193,8 @@ class Reading:
             self.drop(["timing_cache"], "--noBuilderCache overrides it.")
 
     def _physical_device(self) -> int | None:
-        visible = self.call.environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        chosen = "".join(visible[self.device or 0 :][:1])
+        visible = dict(enumerate(self.call.environment.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+        chosen = visible.get(self.device or 0, "")
         return int(chosen) if re.fullmatch("[0-9]{1,3}", chosen) else self.device
 
 
@@ -202,11 +204,11 @@ def whole_number(text: str, lowest: int = -1) -> int:
     return int(text)
 
 
-def choose(text: str, choices: Mapping[str, Any]) -> Any:
-    """What a word means, whatever its case."""
-    for word, meaning in choices.items():
+def choose(text: str, choices: Mapping[str, Any] | Sequence[str]) -> Any:
+    """The choice that the text names in any case, or what a mapping says that it means."""
+    for word in choices:
         if word.lower() == text.strip().lower():
-            return meaning
+            return choices[word] if isinstance(choices, Mapping) else word
     raise InputError(f"'{text}' is not one of its values. {suggest(text, choices)}")
 
 

@@ -45,7 +45,6 @@ def differences(first: Command, second: Command) -> list[Difference]:
         if name in changed
     ]
     if first.profiles != second.profiles:
-        found.append(
-            Difference("shapes", first.profiles, second.profiles, "ranges can cost far more than fixed shapes")
-        )
+        why = "ranges can cost far more than fixed shapes"
+        found.append(Difference("shapes", first.profiles, second.profiles, why))
     return found

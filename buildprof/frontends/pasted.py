@@ -62,8 +62,9 @@ def _in_a_script(text: str, dialect: Dialect) -> list[Invocation]:
     for candidate, named in ((live, True), (after_root_prompts, True), (live, False)):
         if found := _invocations(candidate, dialect, named=named):
             # A function that passes its arguments on to the tool has the real ones where it is called.
-            passes_on = named and all(set(it.words) <= set(it.unexpanded) for it in found)
-            return (passes_on and _invocations(live, dialect, named=False)) or found
+            if named and all(set(it.words) <= set(it.unexpanded) for it in found):
+                return _invocations(live, dialect, named=False) or found
+            return found
     return []
 
 
@@ -92,7 +93,7 @@ def _with_values_whole(lines: list[str], dialect: Dialect) -> Iterator[str]:
                 # In a PowerShell array a new line separates, as a comma does.
                 continues = whole.endswith(("(", ",", "+", "]", "`")) or part.lstrip().startswith(")")
                 gap = "," if dialect == "powershell" and not continues else " "
-                whole = f"{whole.removesuffix('`').removesuffix(chr(92))}{gap}{part}" if whole else part
+                whole = whole.removesuffix("`").removesuffix("\\") + gap + part if whole else part
                 bare = masked(whole, dialect)
                 if '"' not in bare and (comment := re.search(r"(?<!\S)#", bare)):
                     whole, bare = whole[: comment.start()].rstrip(), bare[: comment.start()].rstrip()
@@ -105,7 +106,7 @@ def _with_values_whole(lines: list[str], dialect: Dialect) -> Iterator[str]:
         at += taken
 
 
-def _logical_lines(lines: list[str], dialect: Dialect) -> Iterator[tuple[str, bool]]:
+def _logical_lines(lines: Iterator[str], dialect: Dialect) -> Iterator[tuple[str, bool]]:
     """Each line with those that continue it, and whether a continuation mark was missing."""
     parts: list[str] = []
     mended = False
@@ -126,10 +127,12 @@ def _logical_lines(lines: list[str], dialect: Dialect) -> Iterator[tuple[str, bo
 def _invocations(lines: list[str], dialect: Dialect, *, named: bool) -> list[Invocation]:
     script = Script(dialect)
     found: list[Invocation] = []
-    for raw, mended in _logical_lines(list(_with_values_whole(lines, dialect)), dialect):
+    for raw, mended in _logical_lines(_with_values_whole(lines, dialect), dialect):
         line, doubts = script.follow(raw)
         found += _on_a_line(line, script, _remarks(doubts, mended=mended), named=named)
-    for value in [] if found or named else list(script.variables.values.values()):  # one that is kept, and never run
+    if found or named:
+        return found
+    for value in script.variables.values.values():  # a command that is kept, and never run
         line = value if isinstance(value, str) else joined(value, dialect)
         found += list(_on_a_line(line, script, (), named=True)) or _on_a_line(line, script, (), named=False)
     return found
@@ -163,7 +166,7 @@ def _on_a_line(line: str, script: Script, findings: tuple[Finding, ...], *, name
             tool,
             tuple(re.sub(rf"^(?:[{DASHES}][-{DASHES}]?|-[{DASHES}])(?=[A-Za-z])", "--", it) for it in found.words),
             tuple(dict.fromkeys(found.unexpanded)),
-            version and (version[1] or version[2]),
+            (version[1] or version[2]) if version else None,
             script.variables.texts | dict(re.findall(r"\b([A-Z_]+)=\"?([\w,-]+)", before)),
             findings,
         )

@@ -41,8 +41,11 @@ def read_commands(
 def _read(call: Invocation, version: str | None, script: Path | None, assumed: Version) -> Command:
     stated = version or call.version
     basis: VersionBasis = "stated" if stated else "assumed"
-    reading = Reading(call, parse_version(stated) if stated else assumed, basis, script and script.parent)
-    _READERS.get(call.tool, read_trtexec)(reading)
+    reading = Reading(call, parse_version(stated) if stated else assumed, basis, script.parent if script else None)
+    try:
+        _READERS.get(call.tool, read_trtexec)(reading)
+    except InputError as error:
+        reading.refuse(str(error))
     if not reading.builds:
         reading.report("builds_nothing", "This command builds no TensorRT engine. Give the one that does.")
     return reading.finish()

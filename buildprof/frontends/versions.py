@@ -14,14 +14,7 @@ OLDEST: Version = (0, 0)
 NEVER: Version = (99, 0)
 ELEVEN: Version = (11, 0)
 # In the order in which they are tried for a command that does not say. 10.16 is the last that takes --fp16.
-LIKELIEST_FIRST: tuple[Version, ...] = (
-    (10, 16),
-    (11, 1),
-    ELEVEN,
-    *((10, minor) for minor in range(15, -1, -1)),
-    (8, 6),
-    (9, 3),
-)
+LIKELIEST_FIRST = ((10, 16), (11, 1), ELEVEN, *((10, minor) for minor in range(15, -1, -1)), (8, 6), (9, 3))
 _DEFAULTS = {
     "optimization_level": 3,
     "timing_iterations": 1,
@@ -39,11 +32,9 @@ def parse_version(text: str) -> Version:
     if not match or int(match[1]) < 5:
         raise InputError(f"'{text}' is not a TensorRT version. Write it like 8.6, 10.13 or 11.")
     major = int(match[1])
-    return (
-        (major, int(match[2]))
-        if match[2]
-        else max((it for it in LIKELIEST_FIRST if it[0] == major), default=(major, 0))
-    )
+    if match[2]:
+        return major, int(match[2])
+    return max((it for it in LIKELIEST_FIRST if it[0] == major), default=(major, 0))
 
 
 def dotted(version: Version) -> str:

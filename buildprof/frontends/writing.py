@@ -38,6 +38,8 @@ def equivalent_commands(
     if version >= ELEVEN:
         settings = replace(settings, strongly_typed=False)
     differing = effective(settings, version).changes_from(effective(Settings(), version))
+    if workspace := differing.pop("workspace_bytes", None):  # to both tools, it is one of the pools
+        differing["memory_pools"] = (("WORKSPACE", workspace), *differing.pop("memory_pools", ()))
     trtexec = write_trtexec(onnx, engine, differing, profiles, version, rtx=rtx)
     polygraphy = write_polygraphy(onnx, engine, differing, profiles, version, rtx=rtx)
     if not rtx:
@@ -53,8 +55,9 @@ def _session(onnx: str, settings: Settings, profiles: Sequence[Profile], builder
     """The provider has a classic TensorRT of its own, so what this builder lacks is still asked for."""
     version = LIKELIEST_FIRST[0] if builder.kind == "rtx" else min(parse_version(builder.version), LIKELIEST_FIRST[0])
     given, left_out = provider_options(settings, profiles, version)
-    remarks = [f"onnxruntime cannot set: {_in_words(left_out)}"] * bool(left_out)
-    remarks += ["it builds with classic TensorRT, not TensorRT-RTX"] * (builder.kind == "rtx")
+    remarks = [f"onnxruntime cannot set: {_in_words(left_out)}"] if left_out else []
+    if builder.kind == "rtx":
+        remarks.append("it builds with classic TensorRT, not TensorRT-RTX")
     return write_session(onnx, given) + (f"  # {'; '.join(remarks)}" if remarks else "")
 
 

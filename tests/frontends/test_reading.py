@@ -287,3 +287,9 @@ def test_the_commands_in_public_logs_are_read():
         pytest.skip("the public logs are absent")
     for line in lines:
         assert read(line).onnx.endswith(".onnx")
+
+
+def test_another_use_of_polygraphy_does_not_hide_the_build():
+    assert read("polygraphy --version\ntrtexec --onnx=m.onnx").onnx == "m.onnx"
+    with pytest.raises(InputError, match="only `polygraphy convert`"):
+        read("polygraphy --version")

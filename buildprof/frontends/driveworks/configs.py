@@ -72,7 +72,8 @@ def read_precisions(reading: Reading, path: Path) -> str:
     # Names go after expressions, so that they win.
     for key in sorted(entries, key=lambda key: _selector(key) == key and "*" not in key):
         layer = _convert(entries[key], _LayerConfig, f"'{key}' of {path}", example)
-        precisions += [(_selector(key), choose(layer.precision, _TYPES))] if layer.precision else []
+        if layer.precision:
+            precisions.append((_selector(key), choose(layer.precision, _TYPES)))
         by_tensor += [(f"tensor:{name}", choose(it, _TYPES)) for name, it in layer.output_types.items()]
     reading.set(
         layer_precisions=precisions, layer_output_types=precisions + by_tensor, tensor_ranges=sorted(scales.items())
@@ -100,7 +101,7 @@ def enable_layer_precisions(reading: Reading) -> None:
 def _layer_type(written: str | int) -> str:
     """TensorRT's LayerType, by number or by name: kSOFTMAX, SoftMax."""
     text = str(written).strip()
-    return text if text.isdigit() else choose(re.sub("^k|_", "", text), {it: it for it in _LAYER_TYPES.split()})
+    return text if text.isdigit() else choose(re.sub("^k|_", "", text), _LAYER_TYPES.split())
 
 
 def read_dla_layers(reading: Reading, path: Path) -> str:

@@ -6,11 +6,13 @@ import os
 from functools import partial
 
 from ..assignments import arguments_of, required, unknown_flag
-from ..command import Effect, Reading, choose, other_format, whole_number
+from ..command import FlagResult, Reading, choose, other_format, whole_number
 from ..paths import locate
 from . import configs
 
-_SWITCHES = ("--half2", "--int8", "--useDLA", "--useSafeDLA", "--useGraph", "--refitting")
+_SETTINGS = {"--half2": "fp16", "--int8": "int8", "--refitting": "refit"}
+_DLA_SWITCHES = {"--useDLA": "DLA core 0, with GPU fallback", "--useSafeDLA": "DLA core 0 alone"}
+_SWITCHES = (*_SETTINGS, *_DLA_SWITCHES, "--useGraph")
 _CONFIGS = {
     "--precisionConfig": configs.read_precisions,
     "--dlaLayerConfig": configs.read_dla_layers,
@@ -44,7 +46,7 @@ def read_driveworks(reading: Reading) -> None:
     configs.enable_layer_precisions(reading)
 
 
-def _read(reading: Reading, on: set[str], flag: str, value: str | None) -> str | tuple[Effect, str] | None:
+def _read(reading: Reading, on: set[str], flag: str, value: str | None) -> FlagResult:
     flag = "--onnxFile" if flag == "--onxxFile" else flag  # as NVIDIA's manual misspells it
     if flag not in _KNOWN:
         return unknown_flag(flag, "tensorRT_optimization", _KNOWN)
@@ -60,10 +62,12 @@ def _read(reading: Reading, on: set[str], flag: str, value: str | None) -> str |
     if flag == "--useGraph":
         reading.test_run["cuda_graph"] = wanted
         return "the test run uses a CUDA graph" if wanted else "the test run uses no CUDA graph"
-    if flag.endswith("DLA"):
-        on.update([flag] * wanted)
-        return "no DLA" if not wanted else "DLA core 0, with GPU fallback" if flag == "--useDLA" else "DLA core 0 alone"
-    reading.set(**{{"--half2": "fp16", "--int8": "int8", "--refitting": "refit"}[flag]: wanted})
+    if flag in _DLA_SWITCHES:
+        if not wanted:
+            return "no DLA"
+        on.add(flag)
+        return _DLA_SWITCHES[flag]
+    reading.set(**{_SETTINGS[flag]: wanted})
     return None
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import itertools
 import re
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from buildprof.schema.findings import Finding
@@ -16,25 +14,24 @@ from buildprof.util.units import listed
 from ..invocation import Invocation, OptionsForm
 from ..scripts.python_script import Call, PythonScript
 from ..scripts.python_values import UNKNOWN, constant, is_known, unknown
-from ..scripts.shell import REFERENCES, Dialect
+from ..scripts.shell import QUOTED, REFERENCES, Dialect
 from ..scripts.statements import Script
 from . import options
 
 Options = dict[str, Any]
 _LIKENESS_OF_A_SLIP = 0.9
 _NEVER_A_PATH = {*options.BOOLEANS, *options.NUMBERS, "trt_max_workspace_size", "device_id"}
-_QUOTED = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
-_TRITON_PAIR = re.compile(rf"\bkey\s*:\s*({_QUOTED})[\s,;]*value\s*:\s*((?:(?:{_QUOTED})\s*)+)")
+_TRITON_PAIR = re.compile(rf"\bkey\s*:\s*({QUOTED})[\s,;]*value\s*:\s*((?:(?:{QUOTED})\s*)+)")
 _TRITON_NAME = re.compile(r"""\bname\s*:\s*["'](\w+)["']""")
 _TRITON_KEYS = (options.TRITON_PRECISION, *options.TRITON_NAMES)
 _VARIABLE = re.compile(
     rf"""\b({options.VARIABLE_PREFIX}\w+)["'\]]*(?:[ \t]*\n\s*value:|[ \t]*[=:,]|[ \t](?=[\d"']))[ \t]*"""
-    rf"""({_QUOTED}|\$\(\([^\n]*?\)\)|[^\s"';)]*)"""
+    rf"""({QUOTED}|\$\(\([^\n]*?\)\)|[^\s"';)]*)"""
 )
 # name = value as any language writes it, or name|value as onnxruntime_perf_test does.
 _LOOSE_PAIR = re.compile(
     rf"""(?:(?P<quote>["'])|\b)(?P<name>trt_\w+|device_id)(?:(?(quote)["']\]?|(?!))\s*,|["']?\]?\s*(?:=>|[:=])(?!=)|\|)"""
-    rf"[ \t]*(?P<value>{_QUOTED}|(?:(?![ \t]+trt_\w+[|=:])(?:[^,;}}\n#\"']|,(?=[+-]|[^\s,]+:\d)))*)"
+    rf"[ \t]*(?P<value>{QUOTED}|(?:(?![ \t]+trt_\w+[|=:])(?:[^,;}}\n#\"']|,(?=[+-]|[^\s,]+:\d)))*)"
 )
 
 
@@ -43,13 +40,13 @@ def find_provider_options(text: str, python: PythonScript | None, dialect: Diale
         return []
     if python and (found := _in_python(python)):
         return found
-    live = re.sub(rf"""(?im)({_QUOTED})|(?:^|\s)(?:#|//\s|^::|^@?rem\s).*""", lambda it: it[1] or "", text)
+    live = re.sub(rf"""(?im)({QUOTED})|(?:^|\s)(?:#|//\s|^::|^@?rem\s).*""", lambda it: it[1] or "", text)
     if found := _in_a_triton_config(live):
         return found
-    session = re.search(rf"InferenceSession\(\s*({_QUOTED})", live)
+    session = re.search(rf"InferenceSession\(\s*({QUOTED})", live)
     given, variables = _loose_options(live), _variables(live, dialect)
     if given or variables or (session and options.PROVIDER in live):
-        return [_session(session and session[1][1:-1], given, variables, "other")]
+        return [_session(session[1][1:-1] if session else None, given, variables, "other")]
     return []
 
 
@@ -85,7 +82,9 @@ def _in_python(script: PythonScript) -> list[Invocation]:
         kept = [it for it in script.dicts if _holds_options(it)][-200:]
         # One that another has taken in is only a step on the way there.
         whole = [it for it in kept if not any(it.keys() < other.keys() for other in kept)]
-        sessions = [(only_model, it) for it in whole] or sessions or [(only_model, {})] * bool(variables)
+        sessions = [(only_model, it) for it in whole] or sessions
+    if variables and not sessions:
+        sessions = [(only_model, {})]
     return [_session(model, given, variables, form) for model, given in sessions]
 
 
@@ -108,16 +107,13 @@ def _options_of(call: Call) -> Options | None:
         it if isinstance(it, list) else [it]
         for it in (given.get("providers", given.get("provider")), given.get("provider_options"))
     )
-    for place, provider in enumerate(providers):
-        match provider:
-            case [options.PROVIDER, found]:
-                break
-            case options.PROVIDER:
-                found = next(iter(beside[place:]), None)
-                break
-    else:
-        return None
-    return found if isinstance(found, dict) else {found: ""} if not is_known(found) else {}
+    for provider, separate in itertools.zip_longest(providers, beside):
+        match provider, separate:
+            case ([options.PROVIDER, found], _) | (options.PROVIDER, found):
+                if isinstance(found, dict):
+                    return found
+                return {} if is_known(found) else {found: ""}
+    return None
 
 
 def _in_a_triton_config(text: str) -> list[Invocation]:
@@ -126,12 +122,12 @@ def _in_a_triton_config(text: str) -> list[Invocation]:
     for name, section in zip(["", *sections[1::2]], sections[::2], strict=True):
         for key, value in _TRITON_PAIR.findall(section):
             if name == "tensorrt" or key[1:-1] in _TRITON_KEYS or key[1:-1] in options.KNOWN - {"device_id"}:
-                given[key[1:-1]] = "".join(str(constant(it) or "") for it in re.findall(_QUOTED, value))
+                given[key[1:-1]] = "".join(str(constant(it) or "") for it in re.findall(QUOTED, value))
     if not given and not ("gpu_execution_accelerator" in text and "tensorrt" in sections[1::2]):
         return []
     if re.search(r"""\b(?:platform|backend)\s*:\s*["']tensorflow""", text):
         raise InputError("This configuration is for TensorFlow's TensorRT. Export the model as ONNX, and give that.")
-    file = re.search(rf"\bdefault_model_filename\s*:\s*({_QUOTED})", text)
+    file = re.search(rf"\bdefault_model_filename\s*:\s*({QUOTED})", text)
     gpu = re.search(r"\bgpus\s*:\s*\[?\s*(\d+)", text)
     return [_session(file[1][1:-1] if file else "model.onnx", given | ({"gpus": gpu[1]} if gpu else {}), {}, "triton")]
 
@@ -144,9 +140,8 @@ def _variables(text: str, dialect: Dialect) -> Options:
         script.follow(line)
     found = {}
     for name, value in written:
-        found[name] = value
-        with contextlib.suppress(InputError):
-            found[name] = " ".join(script.variables.words(value.rstrip(",")))
+        words = script.variables.words_or_none(value.rstrip(","))
+        found[name] = value if words is None else " ".join(words)
     # Where the script itself sets one, it is also known whether that surely happens.
     return found | {name: it for name, it in script.variables.texts.items() if name in found and " " not in it}
 
@@ -157,16 +152,13 @@ def _loose_options(text: str) -> Options:
         names = [key.strip('"') for key in keys]
         if len(keys) == len(values) and sum(name in options.KNOWN for name in names) > len(names) / 2:
             return dict(zip(names, (_loose_value(it.strip()) for it in values), strict=True))
-    given = dict(_loose_pairs(text))
-    return given if _holds_options(given) else {}
-
-
-def _loose_pairs(text: str) -> Iterator[tuple[str, Any]]:
+    given = {}
     for pair in _LOOSE_PAIR.finditer(text):
         name, written = pair["name"], pair["value"].strip()
         if name in options.KNOWN or pair["quote"]:
             written = written.rstrip(")]") if written.count(")") > written.count("(") else written
-            yield name, _loose_value(written, is_code=bool(pair["quote"]) or name in _NEVER_A_PATH)
+            given[name] = _loose_value(written, is_code=bool(pair["quote"]) or name in _NEVER_A_PATH)
+    return given if _holds_options(given) else {}
 
 
 def _loose_value(written: str, *, is_code: bool = True) -> Any:
@@ -174,13 +166,9 @@ def _loose_value(written: str, *, is_code: bool = True) -> Any:
     if written in ("nullptr", "NULL"):
         return ""
     value = constant(re.sub(r"(?i)(?<=\d)U?L{1,2}\b", "", written))  # as C++ marks a long number
-    if value is not None and is_known(value) and not isinstance(value, list | Mapping):
+    if value is not None and is_known(value) and not isinstance(value, list | dict):
         return value
-    if (
-        is_code
-        and re.match(r"[A-Za-z_(!]|\d+\s*[*<]", written)
-        and written.lower() not in ("on", "off", "true", "false")
-    ):
-        return unknown(written)
+    is_a_truth = written.lower() in ("on", "off", "true", "false")
+    is_an_expression = is_code and not is_a_truth and re.match(r"[A-Za-z_(!]|\d+\s*[*<]", written)
     is_a_name = re.fullmatch(r"[A-Za-z_][\w.]*(\(.*\))?", written) and "." not in written[-7:]
-    return unknown(written) if is_a_name else written
+    return unknown(written) if is_an_expression or is_a_name else written

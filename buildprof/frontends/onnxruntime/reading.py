@@ -16,29 +16,14 @@ from buildprof.util.errors import InputError
 from buildprof.util.units import counted, listed
 
 from ..assignments import unknown_flag
-from ..command import Effect, Reading, choose, whole_number
+from ..command import FlagResult, Reading, choose, whole_number
 from ..paths import locate
 from ..trtexec.values import check_shapes, items, read_edits
 from ..versions import default_tactic_sources
 from . import options
 
-OptionEffect = str | tuple[Effect, str] | None
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False, "on": True, "off": False}
 _TRITON_PRECISIONS = {"FP32": None, "FP16": "fp16", "BF16": "bf16", "INT8": "int8"}
-# These mean something only together with others, so they are applied last.
-_DEPENDENT = {
-    "trt_dla_enable": "builds for a DLA, with GPU fallback",
-    "trt_dla_core": "the DLA's core",
-    "trt_engine_hw_compatible": "hardware compatibility ampere_plus",
-    "trt_int8_calibration_table_name": "the INT8 scales, in the engine cache's folder",
-    "trt_int8_use_native_calibration_table": "whether those are TensorRT's own calibration cache",
-}
-_CACHES = {
-    **dict.fromkeys(("trt_engine_cache_enable", "trt_engine_cache_path"), "only affects how engines are kept"),
-    **dict.fromkeys(
-        ("trt_timing_cache_enable", "trt_timing_cache_path"), "buildprof uses that timing cache if it exists already"
-    ),
-}
 
 
 def read_provider_options(reading: Reading) -> None:
@@ -49,10 +34,7 @@ def read_provider_options(reading: Reading) -> None:
             reading.report_variable("The options' dict", unknown)
         else:
             reading.take(name, value, partial(reader.read, name, value))
-    try:
-        reader.finish()
-    except InputError as error:
-        reading.refuse(str(error))
+    reader.finish()
 
 
 class _ProviderReader:
@@ -62,14 +44,15 @@ class _ProviderReader:
         self._on: set[str] = set()
         self._unknown: set[str] = set()
 
-    def read(self, written: str, value: str) -> OptionEffect:
+    def read(self, written: str, value: str) -> FlagResult:
         reading = self._reading
         if written == "model":
             reading.onnx = _in_triton_repository(value, reading.folder) if self._form == "triton" else value
             return "the model"
         if self._form == "triton" and written == options.TRITON_PRECISION:
             precision = choose(value, _TRITON_PRECISIONS)
-            reading.set(**({precision: True} if precision else {}))
+            if precision:
+                reading.set(**{precision: True})
             return precision or "FP32, the default"
         names = self._names()
         if written not in names:
@@ -85,7 +68,8 @@ class _ProviderReader:
             if name == "device_id":
                 return "irrelevant", "is not known here; diagnose takes --device"
         elif name in options.BOOLEANS:
-            self._on |= {name} if self._is_on(written, value) else set()
+            if self._is_on(written, value):
+                self._on.add(name)
         elif value:
             self._texts[name] = value
         return self._apply(name, value)
@@ -106,16 +90,16 @@ class _ProviderReader:
             self._reading.report("syntax", f"{message} Write {on:d}.")
         return bool(on)
 
-    def _apply(self, name: str, value: str) -> OptionEffect:
+    def _apply(self, name: str, value: str) -> FlagResult:
         reading = self._reading
-        if note := options.IRRELEVANT.get(name) or _CACHES.get(name):
-            return "irrelevant", note
+        if name in options.IRRELEVANT:
+            return "irrelevant", options.IRRELEVANT[name]
         if name not in self._on | self._texts.keys() | self._unknown:
             return "off" if name in options.BOOLEANS else "not set"
         if name in options.UNSUPPORTED:
             return "unsupported", options.UNSUPPORTED[name]
-        if name in _DEPENDENT:
-            return _DEPENDENT[name]
+        if name in options.DEPENDENT:
+            return options.DEPENDENT[name]
         if name in options.SHAPES:
             _by_profile(value)
             return f"{name.split('_')[2]} shapes"
@@ -123,38 +107,17 @@ class _ProviderReader:
             reading.device = whole_number(value, 0)
             return f"GPU {value}"
         if name == "trt_max_workspace_size":
-            return self._workspace(value)
-        if name == "trt_tactic_sources":
-            return self._tactic_sources(value)
+            return _read_workspace(reading, value)
         if name in options.SWITCHES:
             reading.set(**{options.SWITCHES[name]: True})
         elif name in options.NUMBERS:
             reading.set_number(options.NUMBERS[name], value)
         elif name == "trt_extra_plugin_lib_paths":
             reading.add("plugins", *filter(None, value.split(";")))
+        elif name == "trt_tactic_sources":
+            _read_tactic_sources(reading, value)
         else:
-            reading.set(
-                preview_features=[(choose(it, {options.PREVIEW: options.PREVIEW}), True) for it in items(value)]
-            )
-        return None
-
-    def _workspace(self, value: str) -> OptionEffect:
-        """onnxruntime reads the digits at the start, and ignores the rest."""
-        if not (digits := re.match("[0-9]{1,20}", value.strip())):
-            raise InputError(f"'{value}' is not a number of bytes. Write it like 2147483648.")
-        if not int(digits[0]):
-            return "the GPU's whole memory"
-        advice = "onnxruntime takes a plain number of bytes, such as 2147483648."
-        self._reading.set_pool("WORKSPACE", min(int(digits[0]), (1 << 63) - 1), f"In onnxruntime, {value}", advice)
-        return None
-
-    def _tactic_sources(self, value: str) -> OptionEffect:
-        reading, edits = self._reading, read_edits(value)
-        default = default_tactic_sources(reading.version)
-        reading.set(tactic_sources=[it for it in TACTIC_SOURCES if it in default or edits.get(it)])
-        if kept := [it for it in default if edits.get(it) is False]:
-            message = f"No effect: turning off {listed(kept)}. onnxruntime only adds to the default tactic sources."
-            reading.report("setting_ignored", message)
+            reading.set(preview_features=[(choose(it, [options.PREVIEW]), True) for it in items(value)])
         return None
 
     def finish(self) -> None:
@@ -205,12 +168,10 @@ class _ProviderReader:
             reading.report("engine_cache_off", message, "note")
 
     def _profiles(self) -> list[Profile]:
-        given = {}
-        for name in options.SHAPES:
-            try:
-                given[name] = _by_profile(self._texts.get(name, ""))
-            except InputError:  # refused already
-                return []
+        try:
+            given = {name: _by_profile(self._texts.get(name, "")) for name in options.SHAPES}
+        except InputError:  # refused already
+            return []
         counts = {len(texts) for texts in given.values()} - {0}
         if len(counts) > 1:
             numbers = ", ".join(f"{name} {counted(len(texts), 'profile')}" for name, texts in given.items())
@@ -225,6 +186,25 @@ class _ProviderReader:
             )
             self._reading.report("shapes_incomplete", message)
         return parse_profiles(None, *given.values())
+
+
+def _read_workspace(reading: Reading, value: str) -> FlagResult:
+    """onnxruntime reads the digits at the start, and ignores the rest."""
+    if not (digits := re.match("[0-9]{1,20}", value.strip())):
+        raise InputError(f"'{value}' is not a number of bytes. Write it like 2147483648.")
+    if not int(digits[0]):
+        return "the GPU's whole memory"
+    advice = "onnxruntime takes a plain number of bytes, such as 2147483648."
+    reading.set_pool("WORKSPACE", int(digits[0]), f"In onnxruntime, {value}", advice)
+    return None
+
+
+def _read_tactic_sources(reading: Reading, value: str) -> None:
+    edits, default = read_edits(value), default_tactic_sources(reading.version)
+    reading.set(tactic_sources=[it for it in TACTIC_SOURCES if it in default or edits.get(it)])
+    if kept := [it for it in default if edits.get(it) is False]:
+        message = f"No effect: turning off {listed(kept)}. onnxruntime only adds to the default tactic sources."
+        reading.report("setting_ignored", message)
 
 
 def _by_profile(text: str) -> list[str]:

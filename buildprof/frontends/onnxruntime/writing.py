@@ -17,7 +17,7 @@ from ..versions import Version, default_tactic_sources, effective
 from . import options
 
 Options = dict[str, bool | int | str]
-_OPTION_OF = {name: option for table in (options.SWITCHES, options.NUMBERS) for option, name in table.items()}
+_OPTION_OF = {name: option for option, name in (options.SWITCHES | options.NUMBERS).items()}
 
 
 def provider_options(settings: Settings, profiles: Sequence[Profile], version: Version) -> tuple[Options, list[str]]:
@@ -35,17 +35,15 @@ def provider_options(settings: Settings, profiles: Sequence[Profile], version: V
     shapes = [(name, shape) for profile in profiles for name, shape in profile.items() if shape.opt]
     if any("," in name for name, _ in shapes):
         left_out.append("the shapes of an input with a comma in its name")
-    for option, point in zip(options.SHAPES, POINTS, strict=True) if shapes else ():
-        found[option] = ",".join(f"{name}:{format_dims(getattr(shape, point))}" for name, shape in shapes)
+    if shapes:
+        for option, point in zip(options.SHAPES, POINTS, strict=True):
+            found[option] = ",".join(f"{name}:{format_dims(getattr(shape, point))}" for name, shape in shapes)
     return found | {"trt_engine_cache_enable": True, "trt_timing_cache_enable": True}, left_out
 
 
-def as_python(given: Options) -> str:
-    return "{" + ", ".join(f"{_literal(name)}: {_literal(value)}" for name, value in given.items()) + "}"
-
-
 def write_session(onnx: str, given: Options) -> str:
-    providers = f'[("{options.PROVIDER}", {as_python(given)}), "CUDAExecutionProvider"]'
+    pairs = ", ".join(f"{_literal(name)}: {_literal(value)}" for name, value in given.items())
+    providers = f'[("{options.PROVIDER}", {{{pairs}}}), "CUDAExecutionProvider"]'
     return f"onnxruntime.InferenceSession({_literal(onnx)}, providers={providers})"
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ..assignments import by_flag
+
 SWITCHES = {
     "--tf32": "tf32",
     "--fp16": "fp16",
@@ -93,13 +95,7 @@ _UNSUPPORTED = {
         quantization-flags+ decomposable-attentions onnx-flags+ plugin-instancenorm
         enable-uint8-asymmetric-quantization-dla""",
 }
-
-
-def _each(groups: dict[str, str]) -> dict[str, str]:
-    return {f"--{name.rstrip('=?+')}": text for text, names in groups.items() for name in names.split()}
-
-
-IRRELEVANT, UNSUPPORTED = _each(_IRRELEVANT), _each(_UNSUPPORTED)
+IRRELEVANT, UNSUPPORTED = by_flag(_IRRELEVANT), by_flag(_UNSUPPORTED)
 ARITY = {
     **dict.fromkeys((*SWITCHES, *BUILDER_FLAGS), ""),
     **dict.fromkeys((*NUMBERS, *CHOICES), "="),

@@ -10,7 +10,7 @@ from buildprof.util.errors import InputError
 from buildprof.util.units import listed
 
 from ..assignments import unknown_flag
-from ..command import Effect, Reading, choose, other_format, whole_number
+from ..command import FlagResult, Reading, choose, other_format, whole_number
 from ..trtexec.flags import PREVIEWS
 from ..versions import ELEVEN, default_previews, default_tactic_sources
 from . import flags, values
@@ -33,12 +33,13 @@ def read_polygraphy(reading: Reading) -> None:
         del positional[0]
     subcommand, others = "".join(positional[:1]), positional[1:]
     if subcommand not in ("convert", "run"):
+        reading.builds = False
         raise InputError("Of Polygraphy's commands, only `polygraphy convert` and `polygraphy run` build an engine.")
     models = [it for it in others if it.endswith((".onnx", *_ENGINE_SUFFIXES))] or others[:1]
-    for word in others:
-        if word not in models and (unknown := reading.unknown_in(word)):
-            reading.report_variable("The command", unknown)
-    reading.report_strays([it for it in others if it not in models and not reading.unknown_in(it)])
+    strays = [it for it in others if it not in models]
+    for unknown in filter(None, map(reading.unknown_in, strays)):
+        reading.report_variable("The command", unknown)
+    reading.report_strays([it for it in strays if not reading.unknown_in(it)])
     if len(models) > 1:
         reading.refuse(
             f"'{models[1]}' is neither a flag nor a flag's value, and the model is '{models[0]}'. Remove one."
@@ -48,10 +49,7 @@ def read_polygraphy(reading: Reading) -> None:
     reader = _PolygraphyReader(reading)
     for flag, words in arguments:
         reading.take(flag, " ".join(words) or None, partial(reader.read, flag, words))
-    try:
-        reader.finish(subcommand)
-    except InputError as error:
-        reading.refuse(str(error))
+    reader.finish(subcommand)
 
 
 def _model(reading: Reading, path: str) -> str:
@@ -102,7 +100,7 @@ class _PolygraphyReader:
         self._types: dict[str, str] = {}
         self._layouts: dict[str, str] = {}
 
-    def read(self, written: str, words: list[str]) -> str | tuple[Effect, str] | None:
+    def read(self, written: str, words: list[str]) -> FlagResult:
         flag, reading = flags.SYNONYMS.get(written, written), self._reading
         if flag not in flags.ARITY:
             return unknown_flag(flag, "polygraphy", flags.ARITY)
@@ -115,25 +113,6 @@ class _PolygraphyReader:
         if flags.ARITY[flag] and not any(words) and flag not in ("--tactic-sources", "--preview-features"):
             raise InputError("It needs a value.")
         self._given[flag] = words
-        if flag in flags.SWITCHES:
-            reading.set(**{flags.SWITCHES[flag]: True})
-        elif flag in flags.BUILDER_FLAGS:
-            reading.add("builder_flags", flags.BUILDER_FLAGS[flag])
-        elif flag in flags.NUMBERS:
-            reading.set_number(flags.NUMBERS[flag], words[0])
-        elif (flag, "".join(words).lower()) == ("--engine-capability", "safety"):
-            return "unsupported", "Safety builds need DRIVE OS's own builder: make the final build there."
-        elif flag in flags.CHOICES:
-            reading.set(**{flags.CHOICES[flag][0]: choose(words[0], flags.CHOICES[flag][1])})
-        elif outcome := self._of_the_job(flag, words):
-            return outcome
-        else:
-            self._setting(flag, words)
-        return None
-
-    def _of_the_job(self, flag: str, words: list[str]) -> str | tuple[Effect, str] | None:
-        """Flags that are not builder settings by themselves. None for any other."""
-        reading = self._reading
         if flag in self._shapes:
             self._shapes[flag].append(values.shapes_of(reading, words))
             return "shapes"
@@ -157,41 +136,10 @@ class _PolygraphyReader:
             raise InputError(f"buildprof reads only ONNX models, not '{words[0]}'. Export the network as ONNX.")
         if flag in ("--model-type", "--convert-to", "--trt"):
             return "what to read" if flag == "--model-type" else "what to make"
+        if flag == "--engine-capability" and words[0].lower() == "safety":
+            return "unsupported", "Safety builds need DRIVE OS's own builder: make the final build there."
+        _setting(reading, flag, words)
         return None
-
-    def _setting(self, flag: str, words: list[str]) -> None:
-        reading = self._reading
-        if flag in ("--pool-limit", "--workspace"):
-            for word in words if flag == "--pool-limit" else [f"workspace:{words[0]}"]:
-                name, _, size = word.rpartition(":")
-                pool = choose(name, {it.lower(): it for it in ("WORKSPACE", *MEMORY_POOLS)})
-                advice = "A bare number is bytes here, but MiB in trtexec. Add a unit, as in workspace:2G."
-                reading.set_pool(pool, values.size_of(size), f"In Polygraphy, {word}", advice)
-        elif flag == "--tactic-sources":
-            chosen = {choose(word, {it: it for it in TACTIC_SOURCES}) for word in words}
-            reading.set(tactic_sources=[it for it in TACTIC_SOURCES if it in chosen])
-            if off := [it for it in default_tactic_sources(reading.version) if it not in chosen]:
-                message = (
-                    f"--tactic-sources replaces the default set, so it turns off {listed(off)}. trtexec's edits it."
-                )
-                reading.report("tactic_sources_replaced", message, "note")
-        elif flag == "--preview-features":
-            wanted = {choose(word, {it: it for it in PREVIEWS.values()}): True for word in words}
-            reading.set(
-                preview_features=list((dict.fromkeys(default_previews(reading.version), False) | wanted).items())
-            )
-        elif flag == "--layer-precisions":
-            reading.set(layer_precisions=list(values.types_of(words).items()))
-        elif flag == "--plugins":
-            reading.add("plugins", *words)
-        elif flag == "--calibration-cache":
-            reading.set(calibration_cache=words[0])
-        elif flag == "--use-dla":
-            reading.set(dla_core=0)
-        elif flag.endswith("timing-cache"):
-            reading.set(timing_cache=words[0])
-        else:  # the older --strict-types and --obey-precision-constraints
-            reading.set(precision_constraints="prefer" if flag == "--strict-types" else "obey")
 
     def finish(self, subcommand: str) -> None:
         reading, given = self._reading, self._given
@@ -210,9 +158,46 @@ class _PolygraphyReader:
             )
             reading.report("flag_not_in_version", message, "error")
         if "--load-timing-cache" in given and given["--load-timing-cache"] != given.get("--save-timing-cache"):
-            cache = reading.values.get("timing_cache")
-            reading.report(
-                "timing_cache_updated", f"buildprof both reads and updates one timing cache: {cache}.", "note"
-            )
+            message = f"buildprof both reads and updates one timing cache: {reading.values.get('timing_cache')}."
+            reading.report("timing_cache_updated", message, "note")
         reading.profiles = values.combine_shapes(self._shapes)
         values.set_formats(reading, self._types, self._layouts)
+
+
+def _setting(reading: Reading, flag: str, words: list[str]) -> None:
+    if flag in flags.SWITCHES:
+        reading.set(**{flags.SWITCHES[flag]: True})
+    elif flag in flags.BUILDER_FLAGS:
+        reading.add("builder_flags", flags.BUILDER_FLAGS[flag])
+    elif flag in flags.NUMBERS:
+        reading.set_number(flags.NUMBERS[flag], words[0])
+    elif flag in flags.CHOICES:
+        reading.set(**{flags.CHOICES[flag][0]: choose(words[0], flags.CHOICES[flag][1])})
+    elif flag in ("--pool-limit", "--workspace"):
+        for word in words if flag == "--pool-limit" else [f"workspace:{words[0]}"]:
+            name, _, size = word.rpartition(":")
+            pool = choose(name, [it.lower() for it in ("WORKSPACE", *MEMORY_POOLS)]).upper()
+            advice = "A bare number is bytes here, but MiB in trtexec. Add a unit, as in workspace:2G."
+            reading.set_pool(pool, values.size_of(size), f"In Polygraphy, {word}", advice)
+    elif flag == "--tactic-sources":
+        chosen = {choose(word, TACTIC_SOURCES) for word in words}
+        reading.set(tactic_sources=[it for it in TACTIC_SOURCES if it in chosen])
+        if off := [it for it in default_tactic_sources(reading.version) if it not in chosen]:
+            message = f"--tactic-sources replaces the default set, so it turns off {listed(off)}. trtexec's edits it."
+            reading.report("tactic_sources_replaced", message, "note")
+    elif flag == "--preview-features":
+        features = dict.fromkeys(default_previews(reading.version), False)
+        features |= {choose(word, list(PREVIEWS.values())): True for word in words}
+        reading.set(preview_features=list(features.items()))
+    elif flag == "--layer-precisions":
+        reading.set(layer_precisions=list(values.types_of(words).items()))
+    elif flag == "--plugins":
+        reading.add("plugins", *words)
+    elif flag == "--calibration-cache":
+        reading.set(calibration_cache=words[0])
+    elif flag == "--use-dla":
+        reading.set(dla_core=0)
+    elif flag.endswith("timing-cache"):
+        reading.set(timing_cache=words[0])
+    else:  # the older --strict-types and --obey-precision-constraints
+        reading.set(precision_constraints="prefer" if flag == "--strict-types" else "obey")

@@ -14,6 +14,7 @@ from ..command import Reading, choose
 from . import flags
 
 Shapes = dict[str, Dims]
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _TYPES = {flags.TYPE_NAMES.get(it, it): it for it in TENSOR_TYPES}
 _LAYOUTS = {"linear" if it == "chw" else it: it for it in LAYOUTS}
 
@@ -42,9 +43,8 @@ def shapes_of(reading: Reading, words: list[str]) -> Shapes:
             raise InputError(f"It cannot read '{word}'. Write it like img:[1,3,224,224], with spaces between inputs.")
         shapes[name] = tuple(int(dim) if dim.isdigit() else 1 for dim in dims)
         if not all(map(str.isdigit, dims)):
-            reading.report(
-                "dynamic_without_shapes", f"Polygraphy sets the dynamic dimensions of {word} to 1. Give sizes."
-            )
+            message = f"Polygraphy sets the dynamic dimensions of {word} to 1. Give sizes."
+            reading.report("dynamic_without_shapes", message)
     return shapes
 
 
@@ -57,11 +57,12 @@ def combine_shapes(given: Mapping[str, list[Shapes]]) -> list[Profile]:
         for flag in flags.SHAPES:
             current = current | dict(*given[flag][index : index + 1])
             points.append(current)
-        if lacking := [name for name in current if name not in points[0]]:
+        low, opt, high = points
+        if lacking := [name for name in current if name not in low]:
             raise InputError(
                 f"Polygraphy needs the smallest shape of {listed(lacking)} too. Add it to --trt-min-shapes."
             )
-        profile = {name: ShapeRange(points[0][name], points[1][name], points[2][name]) for name in current}
+        profile = {name: ShapeRange(low[name], opt[name], high[name]) for name in current}
         for name, shape in profile.items():
             if not shape.ordered:
                 bounds = " / ".join(map(format_dims, shape.points))
@@ -74,7 +75,7 @@ def size_of(text: str) -> int:
     match = re.fullmatch(r"((?:\d+(?:\.\d*)?|\.\d+)(?:e\+?\d\d?)?)([kmg]?)", text.lower(), re.ASCII)
     if not match:
         raise InputError(f"'{text}' is not a size to Polygraphy. Give bytes, or end it in K, M or G: workspace:2G.")
-    return min(int(float(match[1]) * (1 << 10 * " kmg".index(match[2] or " "))), (1 << 63) - 1)
+    return int(float(match[1]) * _UNITS[match[2]])
 
 
 def types_of(words: list[str]) -> dict[str, str]:

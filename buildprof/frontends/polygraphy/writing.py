@@ -13,7 +13,7 @@ from ..versions import Version, default_previews, known_tactic_sources
 from . import flags
 
 _FLAG_OF = {
-    **{name: flag for table in (flags.SWITCHES, flags.NUMBERS) for flag, name in table.items()},
+    **{name: flag for flag, name in (flags.SWITCHES | flags.NUMBERS).items()},
     **{name: flag for flag, (name, _) in flags.CHOICES.items()},
     "calibration_cache": "--calibration-cache",
 }
@@ -30,8 +30,7 @@ def write_polygraphy(
             words += [flag, *(f"{name}:[{','.join(map(str, getattr(it, point)))}]" for name, it in profile.items())]
     # Polygraphy's defaults for these are not the builder's. On RTX it leaves TF32 on, and has no way to turn it off.
     changes = {"profiling_verbosity": "layer_names_only"} | ({} if rtx else {"tf32": True}) | changes
-    pools = [("workspace", changes.pop("workspace_bytes"))] if "workspace_bytes" in changes else []
-    if pools := pools + list(changes.pop("memory_pools", ())):
+    if pools := changes.pop("memory_pools", ()):
         words += ["--pool-limit", *(f"{pool.lower()}:{_size(size)}" for pool, size in pools)]
     if "input_formats" in changes or "output_formats" in changes:
         changes["I/O formats"] = changes.pop("input_formats", ()), changes.pop("output_formats", ())
@@ -50,9 +49,10 @@ def _path(path: str) -> str:
 
 
 def _size(size: int) -> str:
-    return next(
-        (f"{size >> bits}{unit}" for unit, bits in (("G", 30), ("M", 20)) if size % (1 << bits) == 0), str(size)
-    )
+    for unit, bits in (("G", 30), ("M", 20)):
+        if size % (1 << bits) == 0:
+            return f"{size >> bits}{unit}"
+    return str(size)
 
 
 def _arguments(name: str, value: Any, version: Version) -> list[str] | None:

@@ -20,8 +20,10 @@ def holds(condition: str, variables: Variables) -> bool | None:
         match = re.match(r'(?i)@?if\s+(/i\s+)?(not\s+)?("[^"]*"|[^\s=]+)\s*(==|equ|neq)\s*("[^"]*"|[^\s(]+)', text)
         if not match:
             return None
-        same = _same(_known(match[3], variables), _known(match[5], variables), any_case=bool(match[1]))
-        return None if same is None else same == (_EQUAL[match[4].lower()] != bool(match[2]))
+        left, right = _known(match[3], variables), _known(match[5], variables)
+        if left is None or right is None:
+            return None
+        return _compare("".join(left), match[4], "".join(right), any_case=bool(match[1])) != bool(match[2])
     inner = re.fullmatch(r"\[\[?\s(.*?)\s\]?\]|(?i:(?:else)?if)\s*\((.*)\)", text)
     test = inner and (inner[1] or inner[2])
     if not test or re.search(r"[&|<>;]", test):
@@ -29,7 +31,7 @@ def holds(condition: str, variables: Variables) -> bool | None:
     any_case = variables.dialect == "powershell"
     match _known(test, variables):
         case [left, operator, right] if operator.lower() in _EQUAL and not re.search(r"[*?\[]", right):
-            return _same([left], [right], any_case=any_case) == _EQUAL[operator.lower()]
+            return _compare(left, operator, right, any_case=any_case)
         case ["-n" | "-z" as operator, value]:
             return bool(value) == (operator == "-n")
         case [*negation, value] if any_case and negation in ([], ["-not"]):
@@ -46,11 +48,10 @@ def arm_is_taken(case_word: str, patterns: str, variables: Variables) -> bool | 
 
 
 def _known(text: str, variables: Variables) -> list[str] | None:
-    words = variables.words(text)
-    return None if any(map(REFERENCES[variables.dialect].search, words)) else words
+    words = variables.words_or_none(text)
+    return None if words is None or any(map(REFERENCES[variables.dialect].search, words)) else words
 
 
-def _same(left: list[str] | None, right: list[str] | None, *, any_case: bool) -> bool | None:
-    if left is None or right is None:
-        return None
-    return "".join(left).lower() == "".join(right).lower() if any_case else left == right
+def _compare(left: str, operator: str, right: str, *, any_case: bool) -> bool:
+    same = left.lower() == right.lower() if any_case else left == right
+    return same == _EQUAL[operator.lower()]

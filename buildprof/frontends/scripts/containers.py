@@ -6,10 +6,9 @@ import re
 
 from ..invocation import TOOL_NAME
 from .python_values import constant
-from .shell import joined
+from .shell import QUOTED, joined
 
-_QUOTED = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
-_ITEM = rf"""{_QUOTED}|[^\s,\[\]"'\\#]+"""
+_ITEM = rf"""{QUOTED}|[^\s,\[\]"'\\#]+"""
 _GAP = r"(?:[\s\\]|#[^\n]*\n)*"
 _KEY = r"""(?<![\w-])["']?(?:entrypoint|program|command|cmd|args|arguments|run)["']?"""
 _ARGUMENTS = re.compile(
@@ -44,9 +43,8 @@ def _from_lists(text: str) -> str:
     for match in sorted(lines, key=lambda it: -it.start()):
         # A word with a command in it is the argument of sh -c.
         scripts = [word for word in lines[match] if TOOL_NAME.search(word) and re.search(r"\s--", word)]
-        text = (
-            f"{text[: match.start()]}\n:\n{scripts[0] if scripts else joined(lines[match])}\n:\n{text[match.end() :]}"
-        )
+        line = scripts[0] if scripts else joined(lines[match])
+        text = f"{text[: match.start()]}\n:\n{line}\n:\n{text[match.end() :]}"
     return text
 
 
@@ -54,7 +52,7 @@ def _words(match: re.Match[str]) -> list[str]:
     if match["program"]:
         return [match["program"]]
     if match["block"]:
-        items = re.findall(rf"(?m)^[ \t]*-[ \t]+({_QUOTED}|\S+(?:[ \t]+[^\s#]\S*)*)", match["block"])
+        items = re.findall(rf"(?m)^[ \t]*-[ \t]+({QUOTED}|\S+(?:[ \t]+[^\s#]\S*)*)", match["block"])
     else:
         items = [it for it in re.findall(rf"#[^\n]*|{_ITEM}", match["flow"]) if it[0] != "#"]
     return [str(constant(it) or it[1:-1]) if it[0] == '"' else it.strip("'") for it in items]

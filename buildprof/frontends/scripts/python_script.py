@@ -31,17 +31,9 @@ class Call:
     keywords: dict[str, Any]
 
 
-class _TooLong(Exception):
-    pass
-
-
 class _Cell(msgspec.Struct):
     cell_type: str
     source: str | list[str]
-
-
-class _Notebook(msgspec.Struct):
-    cells: list[_Cell]
 
 
 class PythonScript(Expressions):
@@ -81,7 +73,7 @@ class PythonScript(Expressions):
     def value(self, node: ast.expr) -> Any:
         self._steps += 1
         if self._steps > _MOST_STEPS:
-            raise _TooLong
+            raise InputError("This Python is too long to follow. Give only the part that builds the engine.")
         return super().value(node)
 
     def made(self, container: Any) -> Any:
@@ -117,11 +109,11 @@ class PythonScript(Expressions):
     def _is_certain(self, container: Any) -> bool:
         return self._containers.get(id(container), (None, 0))[1] >= len(self._conditions)
 
-    def _extend(self, words: list[Any], items: list[Any], place: int | None = None) -> None:
+    def _extend(self, words: list[Any], items: list[Any], place: int = _LONGEST_LIST) -> None:
         if not self._is_certain(words) and all(isinstance(it, str) for it in items):
             items = [unknown(f"{' '.join(items)[:40]} if {self._conditions[-1]}")]
         if len(words) < _LONGEST_LIST:
-            words[slice(place, place) if place is not None else slice(len(words), None)] = items
+            words[place:place] = items
 
     def _update(self, options: dict[str, Any], changes: dict[str, Any]) -> None:
         for key, item in changes.items():
@@ -145,7 +137,7 @@ class PythonScript(Expressions):
             case ast.Expr(value=value):
                 self.value(value)
             case ast.Return(value=value) if self._stack:
-                self._stack[-1].append(value and self.value(value))
+                self._stack[-1].append(self.value(value) if value else None)
                 return True
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 self._functions[node.name] = node
@@ -242,9 +234,13 @@ def _line(command: Any) -> str:
 
 def follow_python(text: str) -> PythonScript | None:
     """None if the text is not Python. JSON is Python enough."""
-    with contextlib.suppress(ValueError, RecursionError):
-        text = json.dumps(json.loads(text))  # so that it has only the escapes that Python has too
-    source = re.sub(r"(?m)^(?:>>>|\.\.\.) ", "", _notebook_code(text) or text)
+    with contextlib.suppress(ValueError, RecursionError, msgspec.ValidationError):
+        data = json.loads(text)
+        text = json.dumps(data)  # so that it has only the escapes that Python has too
+        if isinstance(data, dict) and "cells" in data:
+            cells = msgspec.convert(data["cells"], list[_Cell])
+            text = "\n".join("".join(cell.source) for cell in cells if cell.cell_type == "code") or text
+    source = re.sub(r"(?m)^(?:>>>|\.\.\.) ", "", text)
     source = re.sub(r"(?m)^([ \t]*)!((?:.*\\\n)*.*)", _as_a_call, re.sub(r"(?m)^[ \t]*%.*", "", source))
     fenced = "\n".join(map(textwrap.dedent, re.findall(r"(?ms)^[ \t]*```[^\n]*\n(.*?)^[ \t]*```", source)))
     if not (module := parse_python(textwrap.dedent(fenced or source).strip())):
@@ -254,16 +250,7 @@ def follow_python(text: str) -> PythonScript | None:
         script.follow(module)
     except RecursionError:
         return None
-    except _TooLong:
-        raise InputError("This Python is too long to follow. Give only the part that builds the engine.") from None
     return script
-
-
-def _notebook_code(text: str) -> str:
-    with contextlib.suppress(msgspec.DecodeError, RecursionError, UnicodeError):
-        cells = msgspec.json.decode(text, type=_Notebook).cells
-        return "\n".join("".join(cell.source) for cell in cells if cell.cell_type == "code")
-    return ""
 
 
 def _as_a_call(match: re.Match[str]) -> str:

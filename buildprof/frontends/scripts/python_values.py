@@ -12,7 +12,7 @@ import posixpath
 import re
 import shlex
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 UNKNOWN = re.compile(r"\$\{[^{}]*\}")
@@ -36,7 +36,7 @@ _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
     ast.Lt: operator.lt,
     ast.In: lambda item, items: item in items,
 }
-_PLAIN_FIELD = re.compile(r"\{(\w*)\}")
+_PLAIN_TEMPLATE = re.compile(r"(?:[^{}]|\{\w*\})*")  # any other field could follow attributes, or pad to any width
 
 
 class NotKnown(Exception):
@@ -48,11 +48,6 @@ def parse_python(text: str) -> ast.Module | None:
         warnings.simplefilter("ignore")  # of the backslashes in Windows paths
         return ast.parse(text)
     return None
-
-
-def whole_result(expression: str) -> int | None:
-    value = constant(expression) if re.fullmatch(r"[\d\s()+*/<-]{1,200}", expression) else None
-    return value if isinstance(value, int) else None
 
 
 def constant(expression: str) -> Any:
@@ -158,7 +153,10 @@ class Expressions:
         found: dict[str, Any] = {}
         for key, node in pairs:
             value = self.value(node)
-            found |= {key: value} if key is not None else value if isinstance(value, dict) else {text_of(value): ""}
+            if key is None:
+                found |= value if isinstance(value, dict) else {text_of(value): ""}
+            else:
+                found[key] = value
         return found
 
     def call(self, name: str, owner: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
@@ -184,8 +182,9 @@ class Expressions:
                 return shlex.split(line)
             case "split", str() as line, [] | [" "]:
                 return re.findall(rf"(?:{UNKNOWN.pattern}|\S)+", line)
-            case "format", str() as template, _ if is_known(template):
-                return _formatted(template, arguments, keywords)
+            case "format", str() as template, _ if is_known(template) and _PLAIN_TEMPLATE.fullmatch(template):
+                named = {key: text_of(it)[:1000] for key, it in keywords.items()}
+                return template.format(*(text_of(it)[:1000] for it in arguments), **named)
             case "copy", list() | dict() as container, []:
                 return container.copy()
             case "as_posix" | "resolve" | "absolute" | "strip", str() as text, []:
@@ -212,16 +211,3 @@ def combined(left: Any, op: ast.operator, right: Any) -> Any:
             values = list(right) if isinstance(right, list) else [right]
             return re.sub("%[sdi]", lambda _: text_of(values.pop(0))[:1000], left)
     raise NotKnown
-
-
-def _formatted(template: str, arguments: list[Any], keywords: Mapping[str, Any]) -> str:
-    """Not str.format, which follows attributes and pads to any width."""
-    if re.search("[{}]", _PLAIN_FIELD.sub("", template)):
-        raise NotKnown
-    in_order = list(arguments)
-
-    def field(match: re.Match[str]) -> str:
-        name = match[1]
-        return text_of(arguments[int(name)] if name.isdigit() else keywords[name] if name else in_order.pop(0))[:1000]
-
-    return _PLAIN_FIELD.sub(field, template)

@@ -13,13 +13,9 @@ from buildprof.util.errors import InputError
 Dialect = Literal["sh", "cmd", "powershell"]
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\uff0d"
 FLAG_START = rf"[-{DASHES}]{{1,3}}[A-Za-z]"
+QUOTED = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""  # as JSON, YAML and most languages write a text
 _DOUBLE, _SINGLE = "\u201c\u201d\u201e\u2033", "\u2018\u2019\u201a\u2032"
-_CLOSERS = {
-    '"': '"',
-    "'": "'",
-    **dict.fromkeys(_DOUBLE, f'{_DOUBLE}"'),
-    **dict.fromkeys(_SINGLE, f"{_SINGLE}'"),
-}
+_CLOSERS = {'"': '"', "'": "'"} | dict.fromkeys(_DOUBLE, f'{_DOUBLE}"') | dict.fromkeys(_SINGLE, f"{_SINGLE}'")
 _BRACED = r"\$\{(?:[^{}]|\{[^{}]*\})*\}"
 _SUBSTITUTION = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 _PLACEHOLDER = r"\{\{[^{}]*\}\}|\{[A-Za-z_][\w.]*\}|<[A-Za-z_][\w./-]*>"  # of a template, or of a manual
@@ -131,10 +127,10 @@ def _quoted(line: str, opening: int, dialect: Dialect, found: Words) -> tuple[st
         elif expands and dialect == "powershell" and line[at] == "`":
             text, step = line[at + 1 : at + 2], 2
         elif expands and dialect != "powershell" and (run := _BACKSLASHES_AND_QUOTE.match(line, at)):
-            count = len(run[1] or "")
-            text, step = (
-                ("\\" * (count // 2) + '"' * (count % 2), count + count % 2) if count else (run[0], len(run[0]))
-            )
+            text, step = run[0], len(run[0])
+            if run[1]:  # before a quote they pair up, and one that is left over escapes it
+                pairs, odd = divmod(len(run[1]), 2)
+                text, step = "\\" * pairs + ('"' if odd else ""), 2 * (pairs + odd)
         elif expands and (variable := REFERENCES[dialect].match(line, at)):
             found.unexpanded.append(variable[0])
             text, step = variable[0], len(variable[0])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterator
 
@@ -59,7 +58,7 @@ class Script:
                     variables.close_block()
                 chained = 0
             elif command is not None and not re.match(r"\s*(?:RUN )?(?:cd|mkdir|source)\s", command):
-                test = None if chained else self._holds(statement)
+                test = None if chained else holds(statement, variables)
                 variables.open_block(statement, test if test is None else test == (separator == "&&"))
                 chained += 1
         return "".join(parts), list(dict.fromkeys(doubts))
@@ -82,14 +81,16 @@ class Script:
         declaration = _SH_DECLARATION.match(statement.strip())
         words = cut(statement.strip()[declaration.end() if declaration else 0 :], r"\s", "sh")
         assignments = [match for word in words if (match := _SH_ASSIGNMENT.fullmatch(word))]
-        only_assigns = bool(words) and len(assignments) == len(words)
-        for name, more, text in (it.groups() for it in assignments if only_assigns):
-            is_array = text.startswith("(") and text.endswith(")")
-            value = tuple(variables.words(text[1:-1])) if is_array else " ".join(variables.words(text))
-            variables.set(name, value, append=bool(more))
-        for name in filter(str.isidentifier, words[1:] if words[:1] == ["read"] else ()):
-            variables.set(name, None)
-        return None if only_assigns else statement
+        if words and len(assignments) == len(words):
+            for name, more, text in (it.groups() for it in assignments):
+                is_array = text.startswith("(") and text.endswith(")")
+                value = tuple(variables.words(text[1:-1])) if is_array else " ".join(variables.words(text))
+                variables.set(name, value, append=bool(more))
+            return None
+        if words[:1] == ["read"]:
+            for name in filter(str.isidentifier, words[1:]):
+                variables.set(name, None)
+        return statement
 
     def _sh_keyword(self, keyword: re.Match[str], rest: str, *, whole: bool) -> None:
         variables, word = self.variables, keyword["word"]
@@ -101,19 +102,16 @@ class Script:
             variables.open_block("", arm_is_taken(self._case_words[-1], keyword["patterns"], variables), otherwise=True)
         elif word in ("elif", "else"):
             variables.close_block()
-            variables.open_block(rest, True if word == "else" else self._holds(rest) if whole else None, otherwise=True)
+            test = holds(rest, variables) if word == "elif" and whole else None
+            variables.open_block(rest, True if word == "else" else test, otherwise=True)
         elif word in ("fi", "done", "esac"):
             variables.close_block()
-            del self._case_words[len(self._case_words) - (word == "esac") :]
+            if word == "esac" and self._case_words:
+                self._case_words.pop()
         elif word in ("if", "for", "while", "until"):
-            variables.open_block(rest, self._holds(rest) if word == "if" and whole else None)
+            variables.open_block(rest, holds(rest, variables) if word == "if" and whole else None)
             if word == "for" and (loop := re.match(r"[\s(]*(\w+)", rest)):
                 variables.set(loop[1], None)
-
-    def _holds(self, condition: str) -> bool | None:
-        with contextlib.suppress(InputError):
-            return holds(condition, self.variables)
-        return None
 
     def _cmd(self, statement: str, _: str) -> str | None:
         variables, text = self.variables, statement.strip()
@@ -125,7 +123,7 @@ class Script:
             clause = re.search(r'(?i)\bset\s+(?:"[^"]*"|[^)]*)', branch)
             if clause or branch.endswith("("):
                 is_else = at > 0 and branch.lstrip().startswith("(")
-                variables.open_block(branch, True if is_else else self._holds(branch), otherwise=at > 0)
+                variables.open_block(branch, True if is_else else holds(branch, variables), otherwise=at > 0)
             if clause:
                 self._cmd_assignment(clause[0])
                 variables.close_block()
@@ -141,7 +139,7 @@ class Script:
 
     def _powershell(self, statement: str, separator: str) -> str | None:
         variables, text = self.variables, statement.strip()
-        heading, self._previous = text or self._previous, text or self._previous  # a brace may have its own line
+        heading = self._previous = text or self._previous  # a brace may have its own line
         command = None
         if added := _POWERSHELL_ADD.fullmatch(text):
             variables.set(added[1], self._expression(f"@{added[2]}"), append=True)
@@ -158,7 +156,7 @@ class Script:
         if separator == "{":
             is_arm = heading[:1] in "\"'" or heading.lower() == "default"
             always = heading.lower() == "else" or not (is_arm or _POWERSHELL_BRANCH.match(heading))
-            variables.open_block(heading, always or self._holds(heading), otherwise=heading[:4].lower() == "else")
+            variables.open_block(heading, always or holds(heading, variables), otherwise=heading[:4].lower() == "else")
             if loop := re.match(r"(?i)for(?:each)?\s*\(\s*\$(\w+)", heading):
                 variables.set(loop[1], None)
         elif separator == "}":

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from buildprof.util.errors import InputError
 
-from .python_values import whole_result
+from .python_values import constant
 from .shell import REFERENCES, UNITS, Dialect, joined, split
 
 Value = str | tuple[str, ...]  # a text or an array. References that are not known stay in it as they were written
@@ -106,6 +106,12 @@ class Variables:
     def words(self, text: str) -> list[str]:
         return split(self.expand(text), self.dialect).words
 
+    def words_or_none(self, text: str) -> list[str] | None:
+        """None where a quote is never closed."""
+        with contextlib.suppress(InputError):
+            return self.words(text)
+        return None
+
     def value_of(self, reference: str) -> Value | None:
         if named := _NAMED.fullmatch(reference):
             value = self.get(named["name"])
@@ -117,8 +123,9 @@ class Variables:
     def calculate(self, expression: str) -> str | None:
         """Arithmetic on whole numbers, in which a bare name is a variable."""
         numbers = re.sub(r"\b[A-Za-z_]\w*", lambda it: str(self.get(it[0])), self.expand(expression))
-        result = whole_result(numbers.replace("/", "//"))
-        return None if result is None else str(result)
+        numbers = numbers.replace("/", "//")
+        result = constant(numbers) if re.fullmatch(r"[\d\s()+*/<-]{1,200}", numbers) else None
+        return str(result) if isinstance(result, int) else None
 
     def _key(self, name: str) -> str:
         return name if self.dialect == "sh" else name.upper()
@@ -154,14 +161,14 @@ class Variables:
         if not operator or operator.endswith("?"):
             return value
         if operator[-1] in "-=":
-            default = value or " ".join(self._words_or_none(word) or ())
+            default = value or " ".join(self.words_or_none(word) or ())
             if operator[-1] == "=":
                 self.set(name, default)
             return default
         if value is None or (isinstance(value, str) and REFERENCES[self.dialect].search(value)):
             return None
         if operator[-1] == "+":
-            return tuple(self._words_or_none(word) or ()) if value else ""
+            return tuple(self.words_or_none(word) or ()) if value else ""
         return _trimmed(value, operator, word) if isinstance(value, str) else None
 
     def _substitution(self, reference: str) -> Value | None:
@@ -172,16 +179,11 @@ class Variables:
             return "."
         if reference.startswith("$(("):
             return self.calculate(inner)
-        match self._words_or_none(inner):
+        match self.words_or_none(inner):
             case ["which", program] | ["command", "-v", program] | ["realpath", program]:
                 return program
             case ["basename", path, *suffix] if not REFERENCES["sh"].search(path):
                 return posixpath.basename(path).removesuffix("".join(suffix))
-        return None
-
-    def _words_or_none(self, text: str) -> list[str] | None:
-        with contextlib.suppress(InputError):
-            return self.words(text)
         return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..assignments import by_flag
 from ..versions import ELEVEN, NEVER, OLDEST, Version
 
 SWITCHES = {
@@ -83,12 +84,7 @@ PREVIEWS = {
 }
 DEFAULT_AVG_TIMING = 8
 
-
-def _each(groups: dict[str, str]) -> dict[str, str]:
-    return {f"--{name}": text for text, names in groups.items() for name in names.split()}
-
-
-IRRELEVANT = _each(
+IRRELEVANT = by_flag(
     {
         "only affects the test run": """
             streams infStreams duration warmUp sleepTime idleTime exposeDMA noDataTransfers includeDataTransfers
@@ -109,7 +105,7 @@ IRRELEVANT = _each(
         "no longer has an effect": "minTiming",
     }
 ) | {"-v": "only affects what is printed or exported", "-h": "only affects what is printed or exported"}
-UNSUPPORTED = _each(
+UNSUPPORTED = by_flag(
     {
         "Use --builderOptimizationLevel=2, which replaced it.": "heuristic",
         "buildprof keeps the ONNX parser's defaults, so check the result with trtexec itself.": """
@@ -157,9 +153,7 @@ _DROPPED: dict[Version, str] = {
         minShapesCalib optShapesCalib precisionConstraints restricted weightless""",
 }
 _PAUSED: dict[str, tuple[Version, Version]] = {"--consistency": ((10, 4), (10, 13))}  # dropped, and brought back
-_ADDED_IN, _DROPPED_IN = (
-    {f"--{name}": version for version, names in table.items() for name in names.split()} for table in (_ADDED, _DROPPED)
-)
+_ADDED_IN, _DROPPED_IN = by_flag(_ADDED), by_flag(_DROPPED)
 
 
 def lifetime(flag: str) -> tuple[Version, Version]:

@@ -10,7 +10,7 @@ from buildprof.util.errors import InputError
 from buildprof.util.units import listed
 
 from ..assignments import Argument, arguments_of, required, unknown_flag
-from ..command import Effect, Reading, choose, other_format, whole_number
+from ..command import FlagResult, Reading, choose, other_format, whole_number
 from ..versions import ELEVEN, LIKELIEST_FIRST, NEVER, Version, dotted
 from . import flags, values
 
@@ -50,10 +50,7 @@ def read_trtexec(reading: Reading) -> None:
     if repeated := [flag for flag, count in given.items() if count > 1 and flag in _KNOWN - repeatable]:
         message = f"trtexec stops at a flag that is given twice: {listed(repeated)}. The last was used; keep one."
         reading.report("flag_repeated", message)
-    try:
-        reader.finish(set(given))
-    except InputError as error:
-        reading.refuse(str(error))
+    reader.finish(set(given))
 
 
 def _fits(version: Version, flag: str, value: str) -> bool:
@@ -99,7 +96,7 @@ class _TrtexecReader:
         self._profile = self._profile_run = 0
         self._run_shapes = ""
 
-    def read(self, written: str, value: str | None) -> str | tuple[Effect, str] | None:
+    def read(self, written: str, value: str | None) -> FlagResult:
         flag = flags.SYNONYMS.get(written, written)
         if flag not in _KNOWN:
             return unknown_flag(flag, self._reading.call.tool, _KNOWN)
@@ -110,42 +107,13 @@ class _TrtexecReader:
         if flag in flags.UNSUPPORTED:
             return "unsupported", flags.UNSUPPORTED[flag]
         if flag not in _SWITCHES:
-            if not (outcome := self._run_option(flag, required(value))):
-                self._build_option(flag, required(value))
-            return outcome
+            return self._valued(flag, required(value))
         if value is not None and value.lower() not in ("1", "true", "on", "yes"):
-            message = (
-                f"{written}={value} is the same as {written}: trtexec ignores the value. To turn it off, leave it out."
-            )
-            self._reading.report("value_ignored", message)
-        return self._switch(flag)
+            message = f"{written}={value} is the same as {written}: trtexec ignores the value."
+            self._reading.report("value_ignored", f"{message} To turn it off, leave it out.")
+        return _switch(self._reading, flag)
 
-    def _switch(self, flag: str) -> str | tuple[Effect, str] | None:
-        reading = self._reading
-        if flag in flags.SWITCHES:
-            reading.set(**{flags.SWITCHES[flag]: True})
-        elif flag in flags.BUILDER_FLAGS:
-            reading.add("builder_flags", flags.BUILDER_FLAGS[flag])
-        elif flag == "--noTF32":
-            reading.set(tf32=False)
-        elif flag == "--best":
-            reading.set(fp16=True, int8=True, **({"bf16": True} if reading.version >= (9, 0) else {}))
-        elif flag == "--stripAllWeights":
-            reading.set(refit=True, strip_weights=True)
-        elif flag == "--useCudaGraph":
-            reading.test_run["cuda_graph"] = True
-            return "irrelevant", "only affects the test run"
-        elif flag == "--safe":
-            if not any(word.startswith("--useDLACore") for word in reading.call.words):
-                return "unsupported", flags.UNSUPPORTED["--consistency"]
-            reading.set(dla_standalone=True)
-        else:
-            reading.targets = ("current",)
-            return "builds for this GPU"
-        return None
-
-    def _run_option(self, flag: str, value: str) -> str | tuple[Effect, str] | None:
-        """Flags that are not builder settings. None for any other."""
+    def _valued(self, flag: str, value: str) -> FlagResult:
         reading = self._reading
         if flag == "--onnx":
             reading.onnx = value
@@ -179,32 +147,8 @@ class _TrtexecReader:
             values.check_spelling(reading, flag, value)
             self._shapes[self._profile][flag] = value
             return f"{flag[2:5]} shapes"
+        _setting(reading, flag, value)
         return None
-
-    def _build_option(self, flag: str, value: str) -> None:
-        reading = self._reading
-        if flag in flags.NUMBERS:
-            reading.set_number(flags.NUMBERS[flag], value)
-        elif flag in flags.TEXTS:
-            reading.set(**{flags.TEXTS[flag]: value})
-        elif flag in flags.CHOICES:
-            reading.set(**{flags.CHOICES[flag][0]: choose(value, flags.CHOICES[flag][1])})
-            if value == "force":
-                message = (
-                    "--sparsity=force also zeroes weights, so its engine is only good for timing. buildprof keeps them."
-                )
-                reading.report("flag_unsupported", message)
-        elif flag in flags.RULES:
-            values.read_rules(reading, flags.RULES[flag], value)
-        elif flag in flags.FORMATS:
-            values.read_formats(reading, flags.FORMATS[flag], value)
-        elif flag == "--staticPlugins":
-            reading.add("plugins", value)
-        elif flag == "--workspace":
-            reading.set_pool("WORKSPACE", values.pool_bytes(value, (8, 6)), f"--workspace={value}", "It is in MiB.")
-        else:
-            readers = {"--memPoolSize": values.read_pools, "--preview": values.read_previews}
-            readers.get(flag, values.read_tactic_sources)(reading, value)
 
     def finish(self, given: set[str]) -> None:
         reading, settings = self._reading, self._reading.values
@@ -231,3 +175,53 @@ class _TrtexecReader:
                 "--profile: the profiles must be numbered from 0 with no gap, each followed by its shapes."
             )
         reading.profiles = [values.combine_shapes(reading, texts) for _, texts in sorted(self._shapes.items())]
+
+
+def _switch(reading: Reading, flag: str) -> FlagResult:
+    if flag in flags.SWITCHES:
+        reading.set(**{flags.SWITCHES[flag]: True})
+    elif flag in flags.BUILDER_FLAGS:
+        reading.add("builder_flags", flags.BUILDER_FLAGS[flag])
+    elif flag == "--noTF32":
+        reading.set(tf32=False)
+    elif flag == "--best":
+        reading.set(fp16=True, int8=True, **({"bf16": True} if reading.version >= (9, 0) else {}))
+    elif flag == "--stripAllWeights":
+        reading.set(refit=True, strip_weights=True)
+    elif flag == "--useCudaGraph":
+        reading.test_run["cuda_graph"] = True
+        return "irrelevant", "only affects the test run"
+    elif flag == "--safe":
+        if not any(word.startswith("--useDLACore") for word in reading.call.words):
+            return "unsupported", flags.UNSUPPORTED["--consistency"]
+        reading.set(dla_standalone=True)
+    else:
+        reading.targets = ("current",)
+        return "builds for this GPU"
+    return None
+
+
+def _setting(reading: Reading, flag: str, value: str) -> None:
+    if flag in flags.NUMBERS:
+        reading.set_number(flags.NUMBERS[flag], value)
+    elif flag in flags.TEXTS:
+        reading.set(**{flags.TEXTS[flag]: value})
+    elif flag in flags.CHOICES:
+        reading.set(**{flags.CHOICES[flag][0]: choose(value, flags.CHOICES[flag][1])})
+        if value == "force":
+            message = "--sparsity=force also zeroes weights, so its engine is only good for timing."
+            reading.report("flag_unsupported", f"{message} buildprof keeps them.")
+    elif flag in flags.RULES:
+        values.read_rules(reading, flags.RULES[flag], value)
+    elif flag in flags.FORMATS:
+        values.read_formats(reading, flags.FORMATS[flag], value)
+    elif flag == "--staticPlugins":
+        reading.add("plugins", value)
+    elif flag == "--workspace":
+        reading.set_pool("WORKSPACE", values.pool_bytes(value, (8, 6)), f"--workspace={value}", "It is in MiB.")
+    elif flag == "--memPoolSize":
+        values.read_pools(reading, value)
+    elif flag == "--preview":
+        reading.set(preview_features=list(values.read_edits(value, flags.PREVIEWS).items()))
+    else:
+        values.read_tactic_sources(reading, value)

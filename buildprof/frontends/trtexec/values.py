@@ -49,7 +49,7 @@ def read_pools(reading: Reading, text: str) -> None:
             if _MIB <= count < 1 << 40:
                 meant = size[-1].upper() in "MB" or reading.version > (10, 0)
                 reading.report("size_unit", f"{item} depends on the version. {advice}", "note" if meant else "warning")
-        reading.set_pool(pool, min(count, (1 << 63) - 1), written, advice)
+        reading.set_pool(pool, count, written, advice)
 
 
 def read_edits(text: str, names: Mapping[str, str] = _SOURCES) -> dict[str, bool]:
@@ -57,7 +57,8 @@ def read_edits(text: str, names: Mapping[str, str] = _SOURCES) -> dict[str, bool
     for item in items(text):
         if item[0] not in f"+-{DASHES}":
             raise InputError(f"'{item}' needs a sign: +{item} turns it on, and -{item} off.")
-        if edits.setdefault(choose(item[1:], names), item[0] == "+") != (item[0] == "+"):
+        on = item[0] == "+"
+        if edits.setdefault(choose(item[1:], names), on) != on:
             raise InputError(f"'{item[1:]}' is turned both on and off. Keep one.")
     return edits
 
@@ -75,10 +76,6 @@ def read_tactic_sources(reading: Reading, text: str) -> None:
             "Polygraphy's --tactic-sources replaces the set."
         )
         reading.report("tactic_sources_edited", message, "note")
-
-
-def read_previews(reading: Reading, text: str) -> None:
-    reading.set(preview_features=list(read_edits(text, flags.PREVIEWS).items()))
 
 
 def read_rules(reading: Reading, name: str, text: str) -> None:

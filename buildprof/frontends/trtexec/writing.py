@@ -8,15 +8,15 @@ from decimal import Context, Decimal
 from typing import Any
 
 from buildprof.schema.settings import Rules, split_format
-from buildprof.schema.shapes import POINTS, Profile, format_dims
+from buildprof.schema.shapes import POINTS, Profile, format_point
 from buildprof.trt_worker.network import selects
 
 from ..versions import ELEVEN, Version, default_tactic_sources, known_tactic_sources
 from . import flags
 
 _FLAG_OF = {
-    **{name: flag for table in (flags.SWITCHES, flags.NUMBERS, flags.TEXTS) for flag, name in table.items()},
-    **{name: flag for table in (flags.RULES, flags.FORMATS) for flag, name in table.items()},
+    **{name: flag for flag, name in (flags.SWITCHES | flags.NUMBERS | flags.TEXTS).items()},
+    **{name: flag for flag, name in (flags.RULES | flags.FORMATS).items()},
     **{name: flag for flag, (name, _) in flags.CHOICES.items()},
 }
 
@@ -30,13 +30,12 @@ def write_trtexec(
     if len(profiles) > 1 and not flags.takes(version, "--profile"):
         profiles, left_out = profiles[:1], ["more than one profile"]
     for index, profile in enumerate(profiles):
-        words += [f"--profile={index}"] * (len(profiles) > 1) + _shapes(profile)
+        if len(profiles) > 1:
+            words.append(f"--profile={index}")
+        words += _shapes(profile)
     if any("," in name or "'" in name for profile in profiles for name in profile):
         left_out.append("the shapes of an input with a comma or quote in its name")
-    changes = dict(changes) if rtx else {"timing_iterations": 1} | changes
-    pools = [("WORKSPACE", changes.pop("workspace_bytes"))] if "workspace_bytes" in changes else []
-    if pools := pools + list(changes.pop("memory_pools", ())):
-        changes["memory_pools"] = pools
+    changes = changes if rtx else {"timing_iterations": 1} | changes
     for name, value in changes.items():
         found = _arguments(name, value, version)
         if found is None or not all(flags.takes(version, word.partition("=")[0]) for word in found):
@@ -50,11 +49,8 @@ def _shapes(profile: Profile) -> list[str]:
     # trtexec 8.6 has no way to write a scalar, and no version needs one: its shape cannot vary.
     shapes = {name: shape for name, shape in profile.items() if shape.opt}
     points = ("opt",) if all(shape.fixed for shape in shapes.values()) else POINTS
-    return [
-        f"--{point}Shapes=" + ",".join(f"{name}:{format_dims(getattr(it, point))}" for name, it in shapes.items())
-        for point in points
-        if shapes
-    ]
+    texts = {point: format_point({name: getattr(it, point) for name, it in shapes.items()}) for point in points}
+    return [f"--{point}Shapes={text}" for point, text in texts.items() if text]
 
 
 def _arguments(name: str, value: Any, version: Version) -> list[str] | None:
@@ -82,7 +78,7 @@ def _valued(name: str, flag: str, value: Any, version: Version) -> tuple[str, st
     if name == "preview_features":
         names = {feature: word for word, feature in flags.PREVIEWS.items()}
         known = all(feature in names for feature, _ in value)
-        return "--preview", ",".join("-+"[on] + names[feature] for feature, on in value) if known else None
+        return "--preview", ",".join(("+" if on else "-") + names[it] for it, on in value) if known else None
     if flag in flags.CHOICES:
         return flag, next(word for word, meaning in flags.CHOICES[flag][1].items() if meaning == value)
     if name == "layer_output_types" and any("*" in layer for layer, _ in value):
