@@ -81,7 +81,7 @@ def open_commands(sources: Sequence[str], tensorrt: str | None, model: StrPath |
     opened = []
     for command, script in chosen:
         check_accepted(command)
-        folder = script and script.parent
+        folder = script.parent if script else None
         path = Path(model) if model is not None else locate(command.onnx, folder) if command.onnx else None
         interface = read_interface(path) if path else None
         if model is not None and not interface:

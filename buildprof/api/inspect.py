@@ -35,6 +35,7 @@ _SEVERITIES = ("error", "warning", "note")
 _WITHOUT_MODEL = dict.fromkeys(
     ("model", "parameters", "bytes", "flops", "flops_basis", "shapes", "other_constants", "inputs", "outputs")
 )
+_WITHOUT_ENGINE = dict.fromkeys(("engine", "comparison", "bindings"))
 
 
 def inspect(
@@ -58,8 +59,7 @@ def inspect(
     graph = load_model(Path(model), hashed=False) if model and (engine or not plan) else None
     if given and not graph:
         raise InputError("--shapes sets where a model's FLOPs are counted. Name the ONNX model too, or drop it.")
-    report: dict[str, Any] = {"schema": 1, **_WITHOUT_MODEL, "layers": []}
-    report.update(engine=None, comparison=None, bindings=None)
+    report: dict[str, Any] = {"schema": 1, **_WITHOUT_MODEL, "layers": [], **_WITHOUT_ENGINE}
     findings: list[Finding] = []
     if graph:
         parameters = count_parameters(graph)
@@ -79,7 +79,8 @@ def inspect(
     if graph:
         report.update(_compared(graph, parameters, facts, findings))
     else:
-        findings.extend(without_input(facts.bindings, "engine") if facts.bindings is not None else ())
+        if facts.bindings is not None:
+            findings.extend(without_input(facts.bindings, "engine"))
         findings.extend(names_only(facts.layers))
     report["findings"] = sorted(findings, key=lambda it: _SEVERITIES.index(it.severity))
     plain: dict[str, Any] = json.loads(json.dumps(msgspec.to_builtins(report)))  # lists in place of tuples
@@ -139,7 +140,8 @@ def _flops(model: Model, given: list[Profile], findings: list[Finding]) -> tuple
         message = f"Some inputs are dynamic, so FLOPs are counted at guessed shapes. Give yours like --shapes {shapes}"
         findings.append(Finding("shapes_guessed", message, "note"))
     with tempfile.TemporaryDirectory() as folder, closing(Subprocess(None)) as subproc:
-        (graph := Path(folder, "graph.onnx")).write_bytes(model.with_weights_as_inputs().SerializeToString())
+        graph = Path(folder, "graph.onnx")
+        graph.write_bytes(model.with_weights_as_inputs().SerializeToString())
         try:
             flops = subproc.call(_FLOPS_SECONDS, count_flops, graph, profile)
         except SubprocessFailed as problem:

@@ -34,28 +34,7 @@ def build(
       buildprof build run/recipe.json --out engines
       buildprof build run/recipe.json --model retrained.onnx --out engines-v2
     """
-    from buildprof.api.build import entry as build
+    flags = {name: value for name, value in locals().items() if name != "as_json" and value is not None}
+    from buildprof.api.build import entry
 
-    options.run_and_exit(
-        lambda: build.build(
-            recipe,
-            out=out,
-            model=model,
-            deadline=deadline,
-            timing_cache=timing_cache,
-            plugins=plugins or (),
-            jobs=jobs,
-            memory=memory,
-            builder=builder,
-            builder_python=builder_python,
-            target=target,
-            device=device,
-            overwrite=overwrite,
-            progress=True,
-            verbose=verbose,
-            inputs=inputs,
-            tolerance=tolerance,
-            cold=cold,
-        ),
-        as_json=as_json,
-    )
+    options.run_and_exit(lambda: entry.build(progress=True, **flags), as_json=as_json)

@@ -13,14 +13,6 @@ from . import options
 _NOT_KEYWORDS = ("models", "example", "dry_run", "as_json")
 
 
-def _flag(name: str, text: str) -> Any:
-    return Option(name, help=text)
-
-
-def _shapes(name: str, text: str) -> Any:
-    return Option(name, metavar="SHAPES", help=text)  # named, or some Typers would call one of them --SHAPES
-
-
 def diagnose(
     models: Annotated[list[Path] | None, Argument(metavar="[MODEL.onnx|FOLDER]...", show_default=False)] = None,
     example: Annotated[
@@ -43,23 +35,25 @@ def diagnose(
     out: Annotated[
         Path | None, Option(metavar="DIR", help=f"The run folder. [default: a new folder in {DEFAULT_PARENT}]")
     ] = None,
+    # Named, or some Typers would call it --SHAPES.
     shapes: Annotated[
-        list[str] | None, _shapes("--shapes", "Fixed shapes, as for trtexec: img:1x3x160x160,dep:1x1x160x160")
+        list[str] | None,
+        Option("--shapes", metavar="SHAPES", help="Fixed shapes, as for trtexec: img:1x3x160x160,dep:1x1x160x160"),
     ] = None,
     min_shapes: Annotated[
-        list[str] | None, _shapes("--min-shapes", "Repeat the shape flags for several profiles.")
+        list[str] | None, Option(metavar="SHAPES", help="Repeat the shape flags for several profiles.")
     ] = None,
-    opt_shapes: Annotated[list[str] | None, _shapes("--opt-shapes", "The shapes to tune for.")] = None,
-    max_shapes: Annotated[list[str] | None, _shapes("--max-shapes", "The largest shapes.")] = None,
+    opt_shapes: Annotated[list[str] | None, Option(metavar="SHAPES", help="The shapes to tune for.")] = None,
+    max_shapes: Annotated[list[str] | None, Option(metavar="SHAPES", help="The largest shapes.")] = None,
     max_data_size: Annotated[
         int | None, Option(metavar="N", help="The largest size that the model computes from its data, such as frames.")
     ] = None,
-    fp16: Annotated[bool, _flag("--fp16", "Allow FP16.")] = False,
-    bf16: Annotated[bool, _flag("--bf16", "Allow BF16.")] = False,
-    int8: Annotated[bool, _flag("--int8", "Allow INT8.")] = False,
-    fp8: Annotated[bool, _flag("--fp8", "Allow FP8.")] = False,
+    fp16: Annotated[bool, Option("--fp16", help="Allow FP16.")] = False,
+    bf16: Annotated[bool, Option("--bf16", help="Allow BF16.")] = False,
+    int8: Annotated[bool, Option("--int8", help="Allow INT8.")] = False,
+    fp8: Annotated[bool, Option("--fp8", help="Allow FP8.")] = False,
     tf32: Annotated[bool, Option(help="Allow TF32.")] = True,
-    strongly_typed: Annotated[bool, _flag("--strongly-typed", "Take precisions from the model.")] = False,
+    strongly_typed: Annotated[bool, Option("--strongly-typed", help="Take precisions from the model.")] = False,
     precision_constraints: Annotated[str, Option(metavar="MODE", help="none, prefer or obey.")] = "none",
     layer_precisions: Annotated[str, Option(metavar="RULES", help="Such as '*norm*:fp32,head:fp16'.")] = "",
     calibration_cache: Annotated[Path | None, Option(metavar="FILE", help="INT8 scales from a calibration.")] = None,
@@ -74,16 +68,16 @@ def diagnose(
     plugins: options.Plugins = None,
     strategy: Annotated[str, Option(metavar="NAME|FILE", help="default, quick, profile, or a TOML file.")] = "default",
     simplify: Annotated[bool, Option(help="Let retries use a simplified model.")] = True,
-    locate: Annotated[bool, _flag("--locate", "Take as long as it needs to find the slow ops.")] = False,
-    first: Annotated[bool, _flag("--first", "Stop at the first engine that fits, not the fastest.")] = False,
-    baseline: Annotated[bool, _flag("--baseline", "Let your own build run to its end, to compare with.")] = False,
+    locate: Annotated[bool, Option("--locate", help="Take as long as it needs to find the slow ops.")] = False,
+    first: Annotated[bool, Option("--first", help="Stop at the first engine that fits, not the fastest.")] = False,
+    baseline: Annotated[bool, Option("--baseline", help="Let your own build run to its end, to compare with.")] = False,
     inputs: options.Inputs = None,
     tolerance: options.Tolerance = None,
     allow: Annotated[
         str, Option(metavar="CHANGES", help="What a cure may give up: shapes, precision, workspace, values.")
     ] = "",
-    real_weights: Annotated[bool, _flag("--real-weights", "Put your weights in culprit.onnx.")] = False,
-    random_weights: Annotated[bool, _flag("--random-weights", "Keep them out, which is the default.")] = False,
+    real_weights: Annotated[bool, Option("--real-weights", help="Put your weights in culprit.onnx.")] = False,
+    random_weights: Annotated[bool, Option("--random-weights", help="Keep them out, which is the default.")] = False,
     max_pieces: Annotated[int, Option(metavar="N", help="The most engines to split into; 1 forbids splits.")] = 64,
     jobs: Annotated[int | None, Option(metavar="N", help="Builds at once. [default: by cores and GPUs]")] = None,
     memory: options.Memory = None,
@@ -92,10 +86,12 @@ def diagnose(
     target: options.Target = None,
     device: options.Device = None,
     cluster: Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to run the trials on.")] = None,
-    dry_run: Annotated[bool, _flag("--dry-run", "Print the plan, and build nothing.")] = False,
-    resume: Annotated[bool, _flag("--resume", "Go on with the run in the output folder.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, and build nothing.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in the output folder.")] = False,
     overwrite: options.Overwrite = False,
-    replace_engine: Annotated[bool, _flag("--replace-engine", "Replace the file that --command saves to.")] = False,
+    replace_engine: Annotated[
+        bool, Option("--replace-engine", help="Replace the file that --command saves to.")
+    ] = False,
     verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:

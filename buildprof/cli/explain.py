@@ -35,8 +35,7 @@ def explain(
 
     if re.fullmatch(r"(?i)(.*[/\\])?(trtexec|polygraphy|tensorrt_rtx|tensorrt_optimization)(\.exe)?", commands[0]):
         commands = [shlex.join(commands)]  # not in quotes, so the shell has split it already
-    if "-" in commands:
-        commands = [as_text(sys.stdin.buffer.read()) if it == "-" else it for it in commands]
+    commands = [as_text(sys.stdin.buffer.read()) if it == "-" else it for it in commands]
     read = [it.command for it in open_commands(commands, tensorrt, model)]
     if as_json:
         options.print_json(to_json(read))

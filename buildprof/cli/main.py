@@ -7,7 +7,7 @@ import io
 import signal
 import sys
 from types import FrameType
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -74,7 +74,7 @@ def main() -> None:
         _refuse(f"{error}. Check the disk's free space and the folder's permissions.")
 
 
-def _refuse(message: str) -> None:
+def _refuse(message: str) -> NoReturn:
     with contextlib.suppress(OSError):
         print(f"buildprof: {mask_secrets(message)}", file=sys.stderr)
     sys.exit(2)

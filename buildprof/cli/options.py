@@ -66,5 +66,6 @@ def run_and_exit(job: Callable[[], Result], *, as_json: bool) -> None:
         result = job()
     if as_json:
         print_json(result.report)
-    was_refused = any(it["error"] for it in result.report.get("models", ()))
-    raise typer.Exit(2 if was_refused else 0 if result.outcome == "built" else 1)
+    if any(it["error"] for it in result.report.get("models", ())):  # one of several models was refused
+        raise typer.Exit(2)
+    raise typer.Exit(0 if result.outcome == "built" else 1)

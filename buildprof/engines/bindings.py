@@ -171,10 +171,8 @@ def _reshaped(ours: Binding, theirs: Binding, profiles: Sequence[Profile]) -> Fi
         return None
     axes = list(zip(ours.shape, theirs.shape, strict=False))
     if len(ours.shape) != len(theirs.shape) or any(_fixed(a) and _fixed(b) and a != b for a, b in axes):
-        stale = (
-            "The shape that the model declares for an output may be stale. If not: " if ours.mode == "output" else ""
-        )
-        cause = stale + _OTHER_EXPORT
+        stale = "The shape that the model declares for an output may be stale. If not: "
+        cause = stale + _OTHER_EXPORT if ours.mode == "output" else _OTHER_EXPORT
     elif ours.mode == "input" and any(
         _fixed(b) and not _fixed(a) and not _asked_for(profiles, ours.name, axis, b) for axis, (a, b) in enumerate(axes)
     ):

@@ -50,7 +50,8 @@ def deserialize(plan: PlanHeader, python: str | None, plugins: tuple[str, ...]) 
             raise NotLoaded(f"{reason}. {remedy}") from None
         path = plan.path.absolute()
         if plan.content:
-            (path := Path(folder, "plan")).write_bytes(plan.content)
+            path = Path(folder, "plan")
+            path.write_bytes(plan.content)
         reply = worker.ask({"job": "inspect", "engine": str(path), "offset": plan.offset}, _LOAD_SECONDS)
     if reply.status == "done":
         return msgspec.convert(reply.value, Answers)

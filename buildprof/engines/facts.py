@@ -52,7 +52,8 @@ class EngineFacts:
         self.plan, self.plan_bytes = plan, plan.length
         self.builder, self.version = plan.builder, plan.version or self.version
         self.bindings = self.bindings or plan.bindings
-        self.findings.extend(_wrapper_findings(plan))
+        if plan.wrapper:
+            self.findings.append(Finding("engine_wrapped", _about_the_wrapper(plan), "note"))
         try:
             answers = deserialize(plan, python, plugins)
         except NotLoaded as reason:
@@ -89,15 +90,12 @@ def _detail(layers: tuple[EngineLayer, ...]) -> tuple[bool, bool]:
     return any(layer.weights is not None for layer in layers), bool(layers)
 
 
-def _wrapper_findings(plan: PlanHeader) -> list[Finding]:
-    if not plan.wrapper:
-        return []
+def _about_the_wrapper(plan: PlanHeader) -> str:
+    if plan.wrapper == "torch2trt":
+        count = plan.metadata["engines"]
+        which = f" It holds {count} engines, and this is the first." if count > 1 else ""
+        return f"The file is a torch2trt checkpoint, which trtexec cannot load: its `engine` entry is the plan.{which}"
     skip = f"Skip its first {plan.offset:,} bytes before giving it to trtexec or deserialize_cuda_engine."
-    count = plan.metadata.get("engines")
-    message = {
-        "ultralytics": f"The file has Ultralytics' metadata in front of the plan. {skip}",
-        "unknown": f"The file has another tool's prefix in front of the plan, as DriveWorks' may. {skip}",
-        "torch2trt": "The file is a torch2trt checkpoint, which trtexec cannot load: its `engine` entry is the plan."
-        + (f" It holds {count} engines, and this is the first." if count != 1 else ""),
-    }[plan.wrapper]
-    return [Finding("engine_wrapped", message, "note")]
+    if plan.wrapper == "ultralytics":
+        return f"The file has Ultralytics' metadata in front of the plan. {skip}"
+    return f"The file has another tool's prefix in front of the plan, as DriveWorks' may. {skip}"

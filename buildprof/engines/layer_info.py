@@ -64,7 +64,8 @@ class LayerList:
 
 def parse_layer_info(text: str) -> LayerList:
     """Raises ValueError, which completes the sentence "It ...", for text that is no layer list."""
-    start = re.search(r'\A\s*\[\s*[{"]|\{\s*"', text := text.replace("\xa0", " "))  # after any heading
+    text = text.replace("\xa0", " ")
+    start = re.search(r'\A\s*\[\s*[{"]|\{\s*"', text)  # after any heading
     text = _FLAWS.sub(lambda it: it[1] or ("null" if it[2] else ""), text[start.start() if start else 0 :].lstrip())
     decoder = json.JSONDecoder(strict=False)  # 8.6 leaves the separators in Metadata unescaped
     cut_short = False
@@ -75,9 +76,8 @@ def parse_layer_info(text: str) -> LayerList:
     except json.JSONDecodeError as error:
         data, cut_short = {"Layers": list(_leading_layers(text, decoder))}, True
         if not data["Layers"]:
-            raise ValueError(
-                f"is not JSON (line {error.lineno}: {error.msg})" if text.strip() else "is empty"
-            ) from None
+            problem = f"is not JSON (line {error.lineno}: {error.msg})" if text.strip() else "is empty"
+            raise ValueError(problem) from None
     top = data if isinstance(data, dict) else {"Layers": data}
     seen: set[str] = set()
     layers = tuple(filter(None, (_layer(item, seen) for item in _items(top, "Layers"))))

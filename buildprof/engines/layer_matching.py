@@ -117,11 +117,8 @@ def _difference(
     scalings = [_largest(weights) for op_type, weights in read if op_type in _PER_CHANNEL]
     if not kernels:  # by itself, BatchNorm becomes a scale and a shift
         folded = any(op_type == "BatchNormalization" for op_type, _ in read)
-        return (
-            ["folded_batchnorm"]
-            if folded and theirs in (2 * scalings[0].count, 3 * scalings[0].count)
-            else ["unexplained"]
-        )
+        exact = folded and theirs in (2 * scalings[0].count, 3 * scalings[0].count)
+        return ["folded_batchnorm" if exact else "unexplained"]
     kernel_count = sum(it.count for it in kernels)
     folds: list[Reason] = ["folded_batchnorm"] if scalings else []
     for axis in (0, 1):  # where the output channels are
@@ -137,6 +134,6 @@ def _padded_counts(dims: tuple[int, ...]) -> set[int]:
     """Of a kernel, with or without a bias, whose channels are rounded up to fill vectors."""
     if len(dims) < 2:
         return set()
-    rows, columns = ({size, *(-(-size // width) * width for width in _VECTOR_WIDTHS)} for size in dims[:2])
+    rows, columns = ({size, *(math.ceil(size / width) * width for width in _VECTOR_WIDTHS)} for size in dims[:2])
     padded = [(row, column) for row in rows for column in columns if (row, column) != dims[:2]]
     return {row * column * math.prod(dims[2:]) + bias for row, column in padded for bias in (0, row, column, *dims[:2])}

@@ -42,10 +42,9 @@ def compare_parameters(
     matches = match_layers(model, parameters, layers)
     stated = sum(it.model_parameters for it in matches if it.engine_parameters is not None)
     not_stated = sum(it.model_parameters for it in matches if it.engine_parameters is None)
-    total = parameters.total
-    comparison = ParameterComparison(
-        stated / total if total else 1.0, stated, not_stated, total - stated - not_stated, (*matches,)
-    )
+    coverage = stated / parameters.total if parameters.total else 1.0
+    not_found = parameters.total - stated - not_stated
+    comparison = ParameterComparison(coverage, stated, not_stated, not_found, tuple(matches))
     if not any(it.nodes for it in matches) and not all(layer.compiled for layer in layers):
         message = (
             "No layer of the engine is named after a node of this model. It was built from another export, or "

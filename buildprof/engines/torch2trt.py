@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import io
 import pickletools
 import re
 import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 from buildprof.schema.bindings import Binding
 
 _ZIP = b"PK\x03\x04"
 _PICKLE = re.compile(rb"\x80[\x02-\x05][\x8a\x95}c]")
-_OLD_FORMAT = (
-    b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # torch.save before 1.6: the fourth pickle is the data
-)
+_OLD_FORMAT = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # of torch.save before 1.6
 _NAME_LISTS: dict[str, Literal["input", "output"]] = {"input_names": "input", "output_names": "output"}
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, OverflowError, MemoryError)
 
@@ -34,12 +31,12 @@ def stored_engines(file: BinaryIO, magic: re.Pattern[bytes]) -> tuple[list[bytes
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # damaged text has bad escapes
-            for opcode, value in _opcodes(file):
+            for opcode, value, _ in _opcodes(file):
                 if plan := _as_plan(value, magic):
                     engines.append(plan)
-                elif opcode in ("APPEND", "APPENDS", "NONE"):
+                elif opcode.name in ("APPEND", "APPENDS", "NONE"):
                     mode = None
-                elif isinstance(value, str) and "UNICODE" in opcode and len(engines) <= 1:
+                elif isinstance(value, str) and "UNICODE" in opcode.name and len(engines) <= 1:
                     if (key := value.rpartition(".")[2]) in _NAME_LISTS:
                         mode = _NAME_LISTS[key]
                     elif key in ("engine", "input_flattener", "output_flattener"):
@@ -57,19 +54,15 @@ def _as_plan(value: Any, magic: re.Pattern[bytes]) -> bytes | None:
     return bytes(value) if isinstance(value, bytes | bytearray) and magic.match(value) else None
 
 
-def _opcodes(file: BinaryIO) -> Iterator[tuple[str, Any]]:
+def _opcodes(file: BinaryIO) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]]:
     file.seek(0)
     head = file.read(32)
     file.seek(0)
     if not head.startswith(_ZIP):
-        for _ in range(4 if _OLD_FORMAT in head else 1):
-            yield from _listed(file)
+        for _ in range(4 if _OLD_FORMAT in head else 1):  # there, the fourth pickle is the data
+            yield from pickletools.genops(file)
         return
     with zipfile.ZipFile(file) as archive:
         for name in archive.namelist():
             if name.rpartition("/")[2] == "data.pkl":
-                yield from _listed(io.BytesIO(archive.read(name)))
-
-
-def _listed(stream: IO[bytes]) -> Iterator[tuple[str, Any]]:
-    return ((opcode.name, value) for opcode, value, _ in pickletools.genops(stream))
+                yield from pickletools.genops(archive.read(name))

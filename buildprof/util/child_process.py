@@ -28,7 +28,7 @@ from .windows_jobs import end_with_this_process
 
 _POLL_SECONDS = 0.02
 _MEMORY_POLL_SECONDS = 0.05
-_STDERR_LINES = 12
+_STDERR_LINES = 3
 _KILLED = -9
 _FROM_OUTSIDE = "The process was killed from outside"
 # By exit status. A fault raises none of these signals. A shell that wraps the process gives 128 more.
@@ -164,11 +164,11 @@ class Child:
                 return self._ended(elapsed, peak, kills)
             if reply.get("errno") in DISK_FULL:  # no fault of the job's, and no later one would fare better
                 raise OSError(reply["errno"], os.strerror(reply["errno"]))
-            if "error" in reply:
-                if reply.get("out_of_memory"):
-                    return Reply("out_of_memory", elapsed, peak, error=reply["error"])
-                return Reply("error", elapsed, peak, error=reply["error"], obstacle=reply.get("obstacle", "other"))
-            return Reply("done", elapsed, peak, reply.get("value"))
+            if "error" not in reply:
+                return Reply("done", elapsed, peak, reply.get("value"))
+            if reply.get("out_of_memory"):
+                return Reply("out_of_memory", elapsed, peak, error=reply["error"])
+            return Reply("error", elapsed, peak, error=reply["error"], obstacle=reply.get("obstacle", "other"))
 
     def _ended(self, elapsed: float, peak: int, kills_before: int) -> Reply:
         if self._killed:
@@ -177,19 +177,20 @@ class Child:
             self._process.wait(2)
         self.kill()
         self._stderr_reader.join(1)
-        if self._process.returncode == _KILLED and kills_for_memory() > kills_before:
+        code = self._process.returncode
+        if code == _KILLED and kills_for_memory() > kills_before:
             return Reply("out_of_memory", elapsed, peak, error=f"{_FROM_OUTSIDE}, to free the system's memory.")
-        if name := _SENT_BY_OTHERS.get(self._process.returncode):
-            return Reply("crashed", elapsed, peak, error=f"{_FROM_OUTSIDE}, by {name}.")
-        last_words = "\n".join(list(self._stderr)[-3:])
-        return Reply(
-            "crashed", elapsed, peak, error=f"{_describe_exit(self._process.returncode)}\n{last_words}".strip()
-        )
+        if code in _SENT_BY_OTHERS:
+            return Reply("crashed", elapsed, peak, error=f"{_FROM_OUTSIDE}, by {_SENT_BY_OTHERS[code]}.")
+        return Reply("crashed", elapsed, peak, error="\n".join([_describe_exit(code), *self._stderr.copy()]))
 
     def suspend(self, suspended: bool) -> None:
         for process in self._family():
             with contextlib.suppress(psutil.Error):
-                process.suspend() if suspended else process.resume()
+                if suspended:
+                    process.suspend()
+                else:
+                    process.resume()
 
     def yield_the_processor(self) -> None:
         """To the builds that are being timed."""
@@ -198,7 +199,8 @@ class Child:
 
     def kill(self) -> None:
         self._killed = True
-        for process in (family := self._family()):
+        family = self._family()
+        for process in family:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -9,7 +9,7 @@ import shutil
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
@@ -91,7 +91,8 @@ def files_digest(paths: list[Path]) -> str:
 
 def copy_file(source: Path, target: Path, *, link: bool = False) -> None:
     with replacing(target) as partial:
-        try:
-            (os.link if link else shutil.copyfile)(source, partial)
-        except OSError:  # not every file system has links
-            shutil.copyfile(source, partial)
+        if link:
+            with suppress(OSError):  # not every file system has links
+                os.link(source, partial)
+                return
+        shutil.copyfile(source, partial)

@@ -25,8 +25,6 @@ if sys.platform != "win32":
 _CHUNK_BYTES = 1 << 16
 _POLL_SECONDS = 0.05
 _DRAIN_SECONDS = 1.0  # a server that the program left behind may hold its streams open for ever
-# TensorRT does not return to Python during a build, so a script cannot act on Ctrl-C until the build has ended.
-_GRACE_SECONDS = (0.5, 4.0, 2.0, 2.0)  # after the terminal's Ctrl-C, our own, a request to end, and a kill
 
 
 def find_program(name: str) -> str:
@@ -98,13 +96,12 @@ class RelayedProgram:
 
     def stop(self, *, interrupt: bool) -> None:
         """End it and all that it started, as gently as it allows."""
-        steps: list[Callable[[psutil.Process], object]] = [
-            id,
-            _interrupt,
-            psutil.Process.terminate,
-            psutil.Process.kill,
-        ]
-        for step, grace in list(zip(steps, _GRACE_SECONDS, strict=True))[0 if interrupt else 2 :]:
+        # Each step has its seconds to work. A script cannot act on Ctrl-C until TensorRT's build has ended.
+        steps: list[tuple[Callable[[psutil.Process], None], float]]
+        steps = [(psutil.Process.terminate, 2.0), (psutil.Process.kill, 2.0)]
+        if interrupt:  # the terminal's Ctrl-C may have reached it already
+            steps = [(lambda process: None, 0.5), (_interrupt, 4.0), *steps]
+        for step, grace in steps:
             processes, until = self.processes(), time.monotonic() + grace
             for process in processes:
                 with contextlib.suppress(psutil.Error):

@@ -48,7 +48,7 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 
 def unused_name(path: Path, suffix: str = "") -> Path:
-    names = (f"{path.name}{suffix}{f'-{count}' * (count > 1)}" for count in itertools.count(1))
+    names = (path.name + suffix + (f"-{count}" if count > 1 else "") for count in itertools.count(1))
     return next(it for it in map(path.with_name, names) if not os.path.lexists(it))
 
 
@@ -78,9 +78,8 @@ class OwnFiles:
             if entry.fingerprint or entry.delivery or entry.path in growing:
                 return entry
             is_there = self.holds(entry.path) and (self.root / entry.path).is_file()
-            return msgspec.structs.replace(
-                entry, fingerprint=fingerprint(self.root / entry.path) if is_there else "gone"
-            )
+            mark = fingerprint(self.root / entry.path) if is_there else "gone"
+            return msgspec.structs.replace(entry, fingerprint=mark)
 
         write_bytes(self.path, msgspec.json.Encoder().encode_lines(map(sealed, self.entries())))
 

@@ -65,7 +65,8 @@ _HOMES = r"(?<![\w.])/(?:home|Users)/[^/\s]+|\b[A-Za-z]:[/\\]+(?!/)(?:Users[/\\]
 def mask_secrets(text: str) -> str:
     if not _HINT.search(text.lower()):
         return text
-    for pattern in (*_PATTERNS, *[_TAO_KEY] * ("-k" in text and bool(_OF_TAO.search(text)))):
+    of_tao = "-k" in text and _OF_TAO.search(text)
+    for pattern in [*_PATTERNS, _TAO_KEY] if of_tao else _PATTERNS:
         text = pattern.sub(rf"\1{MASK}", text)
     parts, done = [], 0
     for start, end in _secret_values(text):
@@ -87,13 +88,12 @@ def _words(name: str) -> str:
 def _secret_values(text: str) -> Iterator[tuple[int, int]]:
     end = 0
     while setting := _SETTING.search(text, end):
+        start = end = setting.end()
         if not names_a_secret(setting["name"]):
-            end = setting.end()
             continue
-        before, start = text[max(0, setting.start() - _LONGEST_INDENT) : setting.start()], setting.end()
+        before = text[max(0, setting.start() - _LONGEST_INDENT) : setting.start()]
         value = (_IN_A_URL if before.endswith(("?", "&")) else _ONE_VALUE).match(text, start)
         if not value or not _is_secret(setting, before, value):
-            end = start
             continue
         end, sign = value.end(), setting["sign"]
         quote = next((it for it in ('"', "'", '\\"') if value[0].startswith(it) and value[0][1:].endswith(it)), "")
@@ -101,7 +101,8 @@ def _secret_values(text: str) -> Iterator[tuple[int, int]]:
             yield start + len(quote), end - len(quote)
         elif not quote and sign.strip() and sign.endswith(" ") and _START_OF_A_LINE.search(before):
             rest = _REST_OF_THE_LINE.match(text, start)  # in YAML and INI, a value may hold spaces
-            yield start, (end := rest.end() if rest else end)
+            end = rest.end() if rest else end
+            yield start, end
         else:
             yield start, end if quote else start + len(value[0].rstrip(",;})") or value[0])
 

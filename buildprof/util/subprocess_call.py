@@ -64,14 +64,10 @@ class Subprocess:
             raise SubprocessOutOfMemory("ran out of memory")
         if reply.status == "timeout":
             raise SubprocessTimedOut(f"had not finished after {format_seconds(reply.seconds)}")
-        raise SubprocessFailed(
-            {
-                "crashed": "was killed from outside"
-                if killed_from_outside(reply.error)
-                else f"crashed ({reply.error})",
-                "stopped": "was stopped",
-            }.get(reply.status, f"failed ({reply.error.strip()[:500]})")
-        )
+        if reply.status == "crashed":
+            killed = killed_from_outside(reply.error)
+            raise SubprocessFailed("was killed from outside" if killed else f"crashed ({reply.error})")
+        raise SubprocessFailed("was stopped" if reply.status == "stopped" else f"failed ({reply.error.strip()[:500]})")
 
     def _warm_child(self) -> Child:
         with self._spawning:

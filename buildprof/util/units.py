@@ -46,9 +46,7 @@ def parse_size(value: str | int, what: str) -> int:
 def format_seconds(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds:.2f} s"
-    if seconds < 120:
-        return f"{seconds:.1f}".removesuffix(".0") + " s"
-    for unit, size, below in (("min", 60, 120), ("h", 3600, 72), ("days", 86400, 1000)):
+    for unit, size, below in (("s", 1, 120), ("min", 60, 120), ("h", 3600, 72), ("days", 86400, 1000)):
         if seconds / size < below:
             return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
     return "years"

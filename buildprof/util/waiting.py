@@ -12,7 +12,7 @@ _STEP_SECONDS = 0.05
 
 
 def wait_for_any(
-    futures: Collection[Future[Any]], seconds: float = math.inf, *, unless: Callable[[], bool] = bool
+    futures: Collection[Future[Any]], seconds: float = math.inf, *, unless: Callable[[], bool] = lambda: False
 ) -> bool:
     """Whether one has ended. False after `seconds`, or as soon as `unless()` holds."""
     until = time.monotonic() + seconds
