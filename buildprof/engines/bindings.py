@@ -99,7 +99,7 @@ def _unread(name: str) -> Finding:
     return Finding("input_unused", message)
 
 
-def _twin(binding: Binding, others: Sequence[Binding]) -> str | None:
+def _renamed(binding: Binding, others: Sequence[Binding]) -> str | None:
     """The one among `others` that is likely to be the same tensor under another name."""
     alike = [it for it in others if None in (it.mode, binding.mode) or it.mode == binding.mode]
     if close := difflib.get_close_matches(binding.name, [it.name for it in alike], n=1):
@@ -113,8 +113,8 @@ def _missing(binding: Binding, extra: Sequence[Binding], uses: _Uses) -> Finding
         cause = f"Nothing that leads to an output reads it, so a simplifier or the builder dropped it. {_FROZEN}."
     elif binding.mode == "input" and name not in uses.values_needed:
         cause = "Only its shape is read, and that became a constant when the shapes were fixed. Stop feeding it."
-    elif twin := _twin(binding, extra):
-        cause = f"It may be the engine's '{twin}' under another name. {_OTHER_EXPORT}"
+    elif other := _renamed(binding, extra):
+        cause = f"It may be the engine's '{other}' under another name. {_OTHER_EXPORT}"
     elif extra:
         cause = f"It has {listed([it.name for it in extra])} instead. {_OTHER_EXPORT}"
     elif binding.mode == "input":
@@ -130,8 +130,8 @@ def _extra(binding: Binding, missing: Sequence[Binding], uses: _Uses) -> Finding
     elif binding.name in uses.model.index.position:
         how = "the graph was cut there" if binding.mode == "input" else "it was marked as an output for the build"
         cause = f"In the model it is an inner tensor: {how}. It needs a buffer too."
-    elif twin := _twin(binding, missing):
-        cause = f"It may be the model's '{twin}' under another name."
+    elif other := _renamed(binding, missing):
+        cause = f"It may be the model's '{other}' under another name."
     elif binding.mode == "input":
         cause = f"This export lost it, or the engine comes from another. {_FROZEN}."
     elif binding.mode is None:

@@ -23,7 +23,7 @@ from .versions import Version
 Effect = Literal["applied", "irrelevant", "unsupported", "refused"]
 FlagResult = str | tuple[Effect, str] | None  # a note on what a flag did, or another effect with its reason
 VersionBasis = Literal["stated", "flags", "assumed"]
-_STARVED_BYTES, _LARGEST_POOL = 1 << 20, (1 << 63) - 1
+_TINY_WORKSPACE, _LARGEST_POOL = 1 << 20, (1 << 63) - 1
 
 
 class FlagUse(Struct, frozen=True):
@@ -115,7 +115,7 @@ class Reading:
             self.add("memory_pools", (pool, size))
             return
         self.set(workspace_bytes=max(size, 1))
-        if size < _STARVED_BYTES:
+        if size < _TINY_WORKSPACE:
             message = f"{written} is {size} bytes, which rules out nearly every tactic that needs scratch memory."
             self.report("workspace_tiny", f"{message} {advice}")
             if size and re.search(rf"[:=]{size}([MG]i?B)?$", written, re.IGNORECASE):  # its unit was lost

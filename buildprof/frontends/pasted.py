@@ -13,7 +13,7 @@ from .invocation import TOOL_NAME, Invocation, Tool
 from .onnxruntime.forms import find_provider_options
 from .scripts.containers import as_shell_lines
 from .scripts.python_script import follow_python
-from .scripts.shell import DASHES, FLAG_START, Dialect, joined, masked, split
+from .scripts.shell import DASHES, FLAG_START, Dialect, blanked, joined, split
 from .scripts.statements import Script
 
 _LONGEST_TEXT, _MOST_WORDS = 500_000, 5000
@@ -94,7 +94,7 @@ def _with_values_whole(lines: list[str], dialect: Dialect) -> Iterator[str]:
                 continues = whole.endswith(("(", ",", "+", "]", "`")) or part.lstrip().startswith(")")
                 gap = "," if dialect == "powershell" and not continues else " "
                 whole = whole.removesuffix("`").removesuffix("\\") + gap + part if whole else part
-                bare = masked(whole, dialect)
+                bare = blanked(whole, dialect)
                 if '"' not in bare and (comment := re.search(r"(?<!\S)#", bare)):
                     whole, bare = whole[: comment.start()].rstrip(), bare[: comment.start()].rstrip()
                 if bare.count("(") <= bare.count(")") and '"' not in bare and not bare.endswith(","):
@@ -109,27 +109,27 @@ def _with_values_whole(lines: list[str], dialect: Dialect) -> Iterator[str]:
 def _logical_lines(lines: Iterator[str], dialect: Dialect) -> Iterator[tuple[str, bool]]:
     """Each line with those that continue it, and whether a continuation mark was missing."""
     parts: list[str] = []
-    mended = False
+    mark_missing = False
     for line in filter(None, (_SECOND_PROMPT.sub("", line) for line in lines)):
         last, flag = parts[-1] if parts else "", _STARTS_WITH_FLAG.match(line)
         marked = last.endswith(("^", " `", " \\")) or (last.endswith("\\") and dialect == "sh")
         if marked or (flag and last.endswith(("\\", "`"))):
             parts[-1] = last[:-1] + (" " if flag else "")
         elif flag and parts:
-            parts[-1], mended = re.sub(r"[\\^`]?\s#.*", "", last) + " ", True
+            parts[-1], mark_missing = re.sub(r"[\\^`]?\s#.*", "", last) + " ", True
         elif parts:
-            yield "".join(parts), mended
-            parts, mended = [], False
+            yield "".join(parts), mark_missing
+            parts, mark_missing = [], False
         parts.append(line)
-    yield "".join(parts), mended
+    yield "".join(parts), mark_missing
 
 
 def _invocations(lines: list[str], dialect: Dialect, *, named: bool) -> list[Invocation]:
     script = Script(dialect)
     found: list[Invocation] = []
-    for raw, mended in _logical_lines(_with_values_whole(lines, dialect), dialect):
-        line, doubts = script.follow(raw)
-        found += _on_a_line(line, script, _remarks(doubts, mended=mended), named=named)
+    for raw, mark_missing in _logical_lines(_with_values_whole(lines, dialect), dialect):
+        line, conditional = script.follow(raw)
+        found += _on_a_line(line, script, tuple(_remarks(conditional, mark_missing=mark_missing)), named=named)
     if found or named:
         return found
     for value in script.variables.values.values():  # a command that is kept, and never run
@@ -138,18 +138,13 @@ def _invocations(lines: list[str], dialect: Dialect, *, named: bool) -> list[Inv
     return found
 
 
-def _remarks(doubts: list[str], *, mended: bool) -> tuple[Finding, ...]:
-    findings = []
-    if mended:
+def _remarks(conditional: list[str], *, mark_missing: bool) -> Iterator[Finding]:
+    if mark_missing:
         message = "Some lines have no continuation mark, so a shell would end the command early. All were read."
-        findings.append(Finding("continuation_missing", message, "note"))
-    if doubts:
-        message = (
-            f"Left out, since the script adds it only under a condition: {' '.join(doubts)[:300]}. "
-            "Where that holds, write it into the command."
-        )
-        findings.append(Finding("variable_unknown", mask_secrets(message)))
-    return tuple(findings)
+        yield Finding("continuation_missing", message, "note")
+    if conditional:
+        message = f"Left out, since the script adds it only under a condition: {' '.join(conditional)[:300]}."
+        yield Finding("variable_unknown", mask_secrets(f"{message} Where that holds, write it into the command."))
 
 
 def _on_a_line(line: str, script: Script, findings: tuple[Finding, ...], *, named: bool) -> Iterator[Invocation]:

@@ -13,6 +13,7 @@ Version = tuple[int, int]
 OLDEST: Version = (0, 0)
 NEVER: Version = (99, 0)
 ELEVEN: Version = (11, 0)
+RTX_RULES: Version = (11, 1)  # TensorRT-RTX takes the flags of this trtexec
 # In the order in which they are tried for a command that does not say. 10.16 is the last that takes --fp16.
 LIKELIEST_FIRST = ((10, 16), (11, 1), ELEVEN, *((10, minor) for minor in range(15, -1, -1)), (8, 6), (9, 3))
 _DEFAULTS = {

@@ -15,7 +15,7 @@ from buildprof.schema.trials import BuilderInfo
 from .onnxruntime.writing import provider_options, write_session
 from .polygraphy.writing import write_polygraphy
 from .trtexec.writing import write_trtexec
-from .versions import ELEVEN, LIKELIEST_FIRST, effective, parse_version
+from .versions import ELEVEN, LIKELIEST_FIRST, RTX_RULES, effective, parse_version
 
 
 def equivalent_commands(
@@ -33,7 +33,7 @@ def equivalent_commands(
     """
     rtx = builder.kind == "rtx"
     session = {"onnxruntime": _session(onnx, settings, profiles, builder)}
-    version = (11, 1) if rtx else parse_version(builder.version)  # RTX's tool takes the flags of trtexec 11
+    version = RTX_RULES if rtx else parse_version(builder.version)
     settings = _as_built(settings, builder)
     if version >= ELEVEN:
         settings = replace(settings, strongly_typed=False)

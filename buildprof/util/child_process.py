@@ -192,8 +192,8 @@ class Child:
                 else:
                     process.resume()
 
-    def yield_the_processor(self) -> None:
-        """To the builds that are being timed."""
+    def lower_priority(self) -> None:
+        """So that it does not slow the builds that are being timed."""
         with contextlib.suppress(psutil.Error):
             self._handle.nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", None) or self._handle.nice() + _NICENESS)
 

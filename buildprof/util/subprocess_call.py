@@ -78,7 +78,7 @@ class Subprocess:
                 # numpy would start a thread for each core, and multiplies no large matrices here.
                 env = {**os.environ, "POLYGRAPHY_AUTOINSTALL_DEPS": "0", "OPENBLAS_NUM_THREADS": "1"}
                 self._child = Child([sys.executable, "-c", _LAUNCH, *paths], env)
-                self._child.yield_the_processor()
+                self._child.lower_priority()
             return self._child
 
     def close(self) -> None:

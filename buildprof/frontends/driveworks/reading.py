@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from functools import partial
 
-from ..assignments import arguments_of, required, unknown_flag
+from ..arguments import arguments_of, required, unknown_flag
 from ..command import FlagResult, Reading, choose, other_format, whole_number
 from ..paths import locate
 from . import configs

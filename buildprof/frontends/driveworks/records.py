@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def read_records(path: Path, inputs: Shapes, outputs: Shapes) -> Iterator[tuple[
     record = _FLOAT32.itemsize * sum(math.prod(shape) for _, shape in tensors)
     try:
         with path.open("rb") as file:
-            size = file.seek(0, 2)
+            size = file.seek(0, os.SEEK_END)
     except OSError as error:
         raise InputError(f"Cannot read the test file {path}: {error.strerror}. Check the path.") from None
     if not size or not record or size % record:

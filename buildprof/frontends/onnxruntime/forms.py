@@ -19,7 +19,7 @@ from ..scripts.statements import Script
 from . import options
 
 Options = dict[str, Any]
-_LIKENESS_OF_A_SLIP = 0.9
+_LIKENESS_OF_A_TYPO = 0.9
 _NEVER_A_PATH = {*options.BOOLEANS, *options.NUMBERS, "trt_max_workspace_size", "device_id"}
 _TRITON_PAIR = re.compile(rf"\bkey\s*:\s*({QUOTED})[\s,;]*value\s*:\s*((?:(?:{QUOTED})\s*)+)")
 _TRITON_NAME = re.compile(r"""\bname\s*:\s*["'](\w+)["']""")
@@ -89,9 +89,9 @@ def _in_python(script: PythonScript) -> list[Invocation]:
 
 
 def _holds_options(value: Options) -> bool:
-    """Other libraries have names that start with trt_ too, so one has to be the provider's, or a slip from it."""
+    """Other libraries have names that start with trt_ too, so one has to be the provider's, or a typo from it."""
     names = [name[:80] for name in value if name.startswith("trt_")]
-    return any(difflib.get_close_matches(name, options.KNOWN, 1, _LIKENESS_OF_A_SLIP) for name in names[:50])
+    return any(difflib.get_close_matches(name, options.KNOWN, 1, _LIKENESS_OF_A_TYPO) for name in names[:50])
 
 
 def _model_of(call: Call) -> str | None:
@@ -112,7 +112,7 @@ def _options_of(call: Call) -> Options | None:
             case ([options.PROVIDER, found], _) | (options.PROVIDER, found):
                 if isinstance(found, dict):
                     return found
-                return {} if is_known(found) else {found: ""}
+                return {} if is_known(found) else {str(found): ""}
     return None
 
 

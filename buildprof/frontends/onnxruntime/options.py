@@ -5,7 +5,7 @@ From the provider's source, its library in onnxruntime-gpu 1.32, and the source 
 
 from __future__ import annotations
 
-from ..assignments import by_flag
+from ..arguments import by_flag
 
 PROVIDER = "TensorrtExecutionProvider"
 TIMING_CACHE_FILES = f"{PROVIDER}_cache_sm*.timing"

@@ -15,7 +15,7 @@ from buildprof.schema.shapes import Profile, parse_profiles
 from buildprof.util.errors import InputError
 from buildprof.util.units import counted, listed
 
-from ..assignments import unknown_flag
+from ..arguments import unknown_flag
 from ..command import FlagResult, Reading, choose, whole_number
 from ..paths import locate
 from ..trtexec.values import check_shapes, items, read_edits

@@ -9,10 +9,10 @@ from buildprof.schema.settings import MEMORY_POOLS, TACTIC_SOURCES
 from buildprof.util.errors import InputError
 from buildprof.util.units import listed
 
-from ..assignments import unknown_flag
+from ..arguments import unknown_flag
 from ..command import FlagResult, Reading, choose, other_format, whole_number
 from ..trtexec.flags import PREVIEWS
-from ..versions import ELEVEN, default_previews, default_tactic_sources
+from ..versions import ELEVEN, RTX_RULES, default_previews, default_tactic_sources
 from . import flags, values
 
 _ENGINE_SUFFIXES = (".engine", ".plan")
@@ -23,7 +23,7 @@ _SHORT = {"v": "--verbose", "q": "--quiet", "h": "--help", "o": "-o"}
 def read_polygraphy(reading: Reading) -> None:
     reading.rtx = reading.call.environment.get("POLYGRAPHY_USE_TENSORRT_RTX", "0") != "0"
     if reading.rtx:
-        reading.version = (11, 1)
+        reading.version = RTX_RULES
     elif reading.basis != "stated" and any(word.endswith("_0805") for word in reading.call.words):
         reading.version, reading.basis = (8, 6), "flags"
     reading.set(tf32=reading.rtx, profiling_verbosity="detailed")

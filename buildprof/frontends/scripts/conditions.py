@@ -20,10 +20,10 @@ def holds(condition: str, variables: Variables) -> bool | None:
         match = re.match(r'(?i)@?if\s+(/i\s+)?(not\s+)?("[^"]*"|[^\s=]+)\s*(==|equ|neq)\s*("[^"]*"|[^\s(]+)', text)
         if not match:
             return None
-        left, right = _known(match[3], variables), _known(match[5], variables)
-        if left is None or right is None:
+        one, other = _known(match[3], variables), _known(match[5], variables)
+        if one is None or other is None:
             return None
-        return _compare("".join(left), match[4], "".join(right), any_case=bool(match[1])) != bool(match[2])
+        return _compare("".join(one), match[4], "".join(other), any_case=bool(match[1])) != bool(match[2])
     inner = re.fullmatch(r"\[\[?\s(.*?)\s\]?\]|(?i:(?:else)?if)\s*\((.*)\)", text)
     test = inner and (inner[1] or inner[2])
     if not test or re.search(r"[&|<>;]", test):

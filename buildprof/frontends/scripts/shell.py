@@ -55,7 +55,7 @@ class Words:
     end: int = 0
 
 
-def masked(text: str, dialect: Dialect) -> str:
+def blanked(text: str, dialect: Dialect) -> str:
     """The text with each of its units blanked, so that a search finds only what the shell itself acts on."""
     return UNITS[dialect].sub(lambda it: "\0" * len(it[0]), text)
 
@@ -63,7 +63,7 @@ def masked(text: str, dialect: Dialect) -> str:
 def cut(text: str, separator: str, dialect: Dialect) -> list[str]:
     """The parts between those separators that are outside quotes and parentheses."""
     parts, depth, start = [], 0, 0
-    for match in re.finditer(rf"[()]|{separator}", masked(text, dialect)):
+    for match in re.finditer(rf"[()]|{separator}", blanked(text, dialect)):
         depth += {"(": 1, ")": -1}.get(match[0], 0)
         if depth == 0 and match[0] not in "()":
             parts.append(text[start : match.start()])

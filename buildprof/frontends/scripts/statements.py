@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from buildprof.util.errors import InputError
 
 from .conditions import arm_is_taken, holds
-from .shell import REFERENCES, Dialect, cut, joined, masked, split
+from .shell import REFERENCES, Dialect, blanked, cut, joined, split
 from .variables import Value, Variables
 
 _SEPARATORS: dict[Dialect, re.Pattern[str]] = {
@@ -39,18 +39,18 @@ class Script:
 
     def follow(self, line: str) -> tuple[str, list[str]]:
         """The line's commands with their variables filled in, and the words that a condition may add to them."""
-        variables, parts, doubts, chained = self.variables, [], [], 0
+        variables, parts, conditional, chained = self.variables, [], [], 0
         follow = {"sh": self._sh, "cmd": self._cmd, "powershell": self._powershell}[self._dialect]
         for statement, separator in self._statements(line):
-            variables.doubts = []
+            variables.conditional = []
             try:
                 command = follow(statement, separator)
             except InputError:  # an unclosed quote, which matters only in a build command
                 command = statement
             if command is not None:
                 parts.append(variables.expand(command))
-                doubts += variables.doubts
-            if variables.overworked:
+                conditional += variables.conditional
+            if variables.too_large:
                 raise InputError("The script's variables grow too long. Give the command with its values written out.")
             parts.append(" ; " if separator in ("{", "}") else separator)
             if separator not in ("&&", "||"):
@@ -61,11 +61,11 @@ class Script:
                 test = None if chained else holds(statement, variables)
                 variables.open_block(statement, test if test is None else test == (separator == "&&"))
                 chained += 1
-        return "".join(parts), list(dict.fromkeys(doubts))
+        return "".join(parts), list(dict.fromkeys(conditional))
 
     def _statements(self, line: str) -> Iterator[tuple[str, str]]:
         start = 0
-        for match in _SEPARATORS[self._dialect].finditer(masked(line, self._dialect)):
+        for match in _SEPARATORS[self._dialect].finditer(blanked(line, self._dialect)):
             yield line[start : match.start()], line[match.start() : match.end()]
             start = match.end()
         yield line[start:], ""
@@ -177,11 +177,10 @@ class Script:
         words = cut(statement, r"\s", "powershell")
         if not any(word.startswith(("@(", "(")) for word in words):
             return statement
-        values = (self._expression(word) if word.startswith(("@(", "(")) else None for word in words)
-        return " ".join(
-            word if value is None else joined([value] if isinstance(value, str) else value, "powershell")
-            for word, value in zip(words, values, strict=True)
-        )
+        for at, word in enumerate(words):
+            if word.startswith(("@(", "(")) and (value := self._expression(word)) is not None:
+                words[at] = joined([value] if isinstance(value, str) else value, "powershell")
+        return " ".join(words)
 
     def _expression(self, text: str, depth: int = 0) -> Value | None:
         """The value of PowerShell's arrays, texts, sums and Join-Path."""
@@ -194,7 +193,7 @@ class Script:
             unknown = "$(" + re.sub(r"""[()"']""", "", part)[:60] + ")"
             return value if isinstance(value, tuple) else (unknown if value is None else value,)
 
-        if len(parts := cut(text, ",", "powershell")) > 1 and not re.search(r"\s-f\s", masked(text, "powershell")):
+        if len(parts := cut(text, ",", "powershell")) > 1 and not re.search(r"\s-f\s", blanked(text, "powershell")):
             return tuple(word for part in parts for word in element(part))
         if '"' not in text and "'" not in text and (number := variables.calculate(text)):
             return number

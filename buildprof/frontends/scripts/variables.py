@@ -31,22 +31,22 @@ class _ScriptBlock:
     runs: bool | None  # None where only running could tell
     earlier: bool | None  # whether a branch before it, of the same if or case, has run
     values: dict[str, Value]
-    doubts_of: dict[str, tuple[str, ...]]
+    conditional_of: dict[str, tuple[str, ...]]
 
 
 class Variables:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.values: dict[str, Value] = {**_PLACES, **({"TRUE": "1", "FALSE": "0"} if dialect == "powershell" else {})}
-        self.doubts: list[str] = []  # words that only a condition would have added to the variables read so far
-        self._doubts_of: dict[str, tuple[str, ...]] = {}
+        self.conditional: list[str] = []  # words that only a condition would have added to the variables read so far
+        self._conditional_of: dict[str, tuple[str, ...]] = {}
         self._spelling: dict[str, str] = {}
         self._blocks: list[_ScriptBlock] = []
         self._last_chain_ran: bool | None = None
         self._work = 0
 
     @property
-    def overworked(self) -> bool:
+    def too_large(self) -> bool:
         return self._work > _MOST_WORK
 
     @property
@@ -54,10 +54,10 @@ class Variables:
         return {name: value for name, value in self.values.items() if isinstance(value, str)}
 
     def get(self, name: str) -> Value | None:
-        value, doubts = self.values.get(self._key(name)), self._doubts_of.get(self._key(name), ())
-        self.doubts = list(dict.fromkeys((*self.doubts, *doubts)))
-        self._work += _size(value or "") + len(self.doubts)
-        return None if self.overworked else value
+        value, conditional = self.values.get(self._key(name)), self._conditional_of.get(self._key(name), ())
+        self.conditional = list(dict.fromkeys((*self.conditional, *conditional)))
+        self._work += _size(value or "") + len(self.conditional)
+        return None if self.too_large else value
 
     def set(self, name: str, value: Value | None, *, append: bool = False) -> None:
         """None stands for a value that only running could give."""
@@ -70,14 +70,14 @@ class Variables:
             else:
                 value = (self._reference(key) if before is None else before) + value
         self.values[key] = self._reference(key) if value is None or _size(value) > _LONGEST_VALUE else value
-        self._doubts_of[key] = tuple(self.doubts)
+        self._conditional_of[key] = tuple(self.conditional)
 
     def open_block(self, condition: str, holds: bool | None = None, *, otherwise: bool = False) -> None:
         """`otherwise` makes it an alternative to the block that was closed last."""
         earlier = self._last_chain_ran if otherwise else False
         runs = False if earlier or holds is False else None if earlier is None else holds
         self._work += len(self.values)
-        self._blocks.append(_ScriptBlock(condition, runs, earlier, dict(self.values), dict(self._doubts_of)))
+        self._blocks.append(_ScriptBlock(condition, runs, earlier, dict(self.values), dict(self._conditional_of)))
 
     def close_block(self) -> None:
         """What a block that may not have run has changed is no longer known, but what it only added to still is."""
@@ -86,7 +86,7 @@ class Variables:
         block = self._blocks.pop()
         self._last_chain_ran = block.earlier if block.runs is False else block.runs
         if block.runs is False:
-            self.values, self._doubts_of = block.values, block.doubts_of
+            self.values, self._conditional_of = block.values, block.conditional_of
         if block.runs is not None:
             return
         for key, value in list(self.values.items()):
@@ -95,7 +95,7 @@ class Variables:
             if value == before or (is_default and re.search(rf"(?i)\b{re.escape(key)}\b", block.condition)):
                 continue
             if before is not None and (added := _added(before, value)):
-                self.values[key], self._doubts_of[key] = before, (*self._doubts_of[key], added)
+                self.values[key], self._conditional_of[key] = before, (*self._conditional_of[key], added)
             else:
                 self.values[key] = self._reference(key)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..assignments import by_flag
+from ..arguments import by_flag
 from ..versions import ELEVEN, NEVER, OLDEST, Version
 
 SWITCHES = {

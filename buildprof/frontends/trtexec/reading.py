@@ -9,9 +9,9 @@ from functools import partial
 from buildprof.util.errors import InputError
 from buildprof.util.units import listed
 
-from ..assignments import Argument, arguments_of, required, unknown_flag
+from ..arguments import Argument, arguments_of, required, unknown_flag
 from ..command import FlagResult, Reading, choose, other_format, whole_number
-from ..versions import ELEVEN, LIKELIEST_FIRST, NEVER, Version, dotted
+from ..versions import ELEVEN, LIKELIEST_FIRST, NEVER, RTX_RULES, Version, dotted
 from . import flags, values
 
 _OTHER_SWITCHES = ("--noTF32", "--best", "--stripAllWeights", "--safe", "--useCudaGraph", "--useGpu", "--useGPU")
@@ -38,7 +38,7 @@ _WHAT_REPLACED: dict[Version, str] = {
 def read_trtexec(reading: Reading) -> None:
     arguments = arguments_of(reading, _KNOWN, _TAKE_NO_VALUE)
     if reading.rtx:
-        reading.version = (11, 1)
+        reading.version = RTX_RULES
     else:
         _settle_version(reading, arguments)
         reading.set(timing_iterations=flags.DEFAULT_AVG_TIMING)

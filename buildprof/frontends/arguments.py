@@ -13,7 +13,7 @@ from .command import Effect, Reading
 
 T = TypeVar("T")
 Argument = tuple[str, str | None]
-_LIKENESS_OF_A_SLIP = 0.75
+_LIKENESS_OF_A_TYPO = 0.75
 
 
 def by_flag(groups: Mapping[T, str], prefix: str = "--") -> dict[str, T]:
@@ -22,7 +22,7 @@ def by_flag(groups: Mapping[T, str], prefix: str = "--") -> dict[str, T]:
 
 
 def arguments_of(reading: Reading, known: Collection[str], switches: Collection[str]) -> list[Argument]:
-    """Flags and their values. Slips whose meaning is plain are mended, and reported."""
+    """Flags and their values. Mistakes whose meaning is plain are corrected, and reported."""
     arguments: list[Argument] = []
     strays: list[str] = []
     for word in reading.call.words:
@@ -66,9 +66,9 @@ def _joined(value: str | None, word: str, *, switch: bool) -> str | None:
 
 
 def unknown_flag(flag: str, tool: str, known: Collection[str]) -> tuple[Effect, str]:
-    """A slip is refused, since a build without the flag that was meant is another build. Any other is left out."""
+    """A typo is refused, since a build without the flag that was meant is another build. Any other is left out."""
     plain = {re.sub("[-_]", "", it).lower(): it for it in known}
-    if close := difflib.get_close_matches(re.sub("[-_]", "", flag[:80]).lower(), plain, 1, _LIKENESS_OF_A_SLIP):
+    if close := difflib.get_close_matches(re.sub("[-_]", "", flag[:80]).lower(), plain, 1, _LIKENESS_OF_A_TYPO):
         return "refused", f"{tool} has no such flag. Did you mean {plain[close[0]]}?"
     return "unsupported", f"No {tool} that buildprof knows has it. If yours lacks it too, it stops there: remove it."
 
