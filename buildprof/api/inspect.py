@@ -21,6 +21,7 @@ from buildprof.graph.model import Model
 from buildprof.graph.shapes.profiles import complete_profiles
 from buildprof.graph.summary.flops import Flops, count_flops
 from buildprof.graph.summary.parameters import Parameters, Role, count_parameters
+from buildprof.report.summary import by_importance
 from buildprof.schema.findings import Finding
 from buildprof.schema.inspection import EngineSummary, LayerCount, NodeCount
 from buildprof.schema.shapes import Profile, format_dims, parse_profiles
@@ -31,7 +32,6 @@ from buildprof.util.units import counted, listed
 
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 _FLOPS_SECONDS = 120
-_SEVERITIES = ("error", "warning", "note")
 _WITHOUT_MODEL = dict.fromkeys(
     ("model", "parameters", "bytes", "flops", "flops_basis", "shapes", "other_constants", "inputs", "outputs")
 )
@@ -82,7 +82,7 @@ def inspect(
         if facts.bindings is not None:
             findings.extend(without_input(facts.bindings, "engine"))
         findings.extend(names_only(facts.layers))
-    report["findings"] = sorted(findings, key=lambda it: _SEVERITIES.index(it.severity))
+    report["findings"] = by_importance(findings)
     plain: dict[str, Any] = json.loads(json.dumps(msgspec.to_builtins(report)))  # lists in place of tuples
     return plain
 

@@ -69,7 +69,7 @@ def diagnose(
     strategy: Annotated[str, Option(metavar="NAME|FILE", help="default, quick, profile, or a TOML file.")] = "default",
     simplify: Annotated[bool, Option(help="Let retries use a simplified model.")] = True,
     locate: Annotated[bool, Option("--locate", help="Take as long as it needs to find the slow ops.")] = False,
-    first: Annotated[bool, Option("--first", help="Stop at the first engine that fits, not the fastest.")] = False,
+    first: Annotated[bool, Option("--first", help="Take the first good engine; wait for no better one.")] = False,
     baseline: Annotated[bool, Option("--baseline", help="Let your own build run to its end, to compare with.")] = False,
     inputs: options.Inputs = None,
     tolerance: options.Tolerance = None,

@@ -31,7 +31,7 @@ TimingCache = Annotated[
 ]
 Cold = Annotated[bool, Option("--cold", help="Ignore the cache of compiled blocks, plans and timings.")]
 Inputs = Annotated[
-    Path | None, Option(metavar="FILE", help="Inputs to check engines on: .npz or Polygraphy's JSON. [default: random]")
+    Path | None, Option(metavar="FILE", help="Inputs for checks: .npz, .npy or Polygraphy's JSON. [default: made up]")
 ]
 Tolerance = Annotated[
     float | None, Option(metavar="X", help="The relative output error to accept. [default: by precision]")

@@ -66,6 +66,11 @@ def test_a_folder_shares_its_workers_and_jobs_and_outlives_a_bad_model(tmp_path,
 
     again = cli("diagnose", export, "--out", out, "--resume", "--shapes", "x:3x8")
     assert again.returncode == 2 and "Built 2 of 3 models" in again.stdout
+    assert again.stdout.count("Check: Not run") == 2 and "Reused 1 earlier build" in again.stdout
+    assert (out / "x/runtime/buildprof_runtime.py").is_file()
+    with pytest.raises(buildprof.InputError, match=r"Name one of them: .*x, .*z\."):
+        buildprof.load(out)
+    assert "Name one of them" in cli("report", out).stderr
 
 
 def test_the_users_own_report_is_not_written_over(tmp_path):

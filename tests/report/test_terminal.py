@@ -1,4 +1,5 @@
 import io
+import time
 from pathlib import Path
 
 import pytest
@@ -84,3 +85,11 @@ def test_probes_take_one_line_and_a_warning_is_said_once(verbose, lines):
         for event in (warning, warning, events.StepSkipped("level 2", "why"), *trial(1, "as given", "built", 9)):
             progress.show(event)
     assert len(output.getvalue().splitlines()) == lines and ("10 probes: 5 s" in output.getvalue()) != verbose
+
+
+def test_a_resumed_run_counts_only_its_own_time():
+    output = io.StringIO()
+    with progress_on(output, force_terminal=False) as progress:
+        progress.show(replace(started(), at=7200.0))
+        eventually(lambda: "into the run" in output.getvalue())
+    assert " s into the run" in output.getvalue()

@@ -266,7 +266,7 @@ class Search:
 
     def __init__(
         self, executor, variant, *, builder=CLASSIC, budget=10, deadline=1000, steps=None, wrong=(), latencies=None,
-        check_seconds=0.0, gpu_bytes=None, store=None, **options,
+        check_seconds=0.0, delivery_seconds=0.0, gpu_bytes=None, store=None, **options,
     ):  # fmt: skip
         self.events, self.delivered = [], []
         self._check = (executor, builder, wrong, {} if latencies is None else latencies, check_seconds, gpu_bytes)
@@ -279,6 +279,9 @@ class Search:
 
         def deliver(attempt):
             assert all(piece.build_input.path.exists() for piece in attempt.pieces)
+            done = executor.now + delivery_seconds
+            while executor.now < done:
+                executor.wait([])
             self.delivered.append((attempt.label, executor.now))
 
         reporter = Reporter(self.events.append)

@@ -34,3 +34,10 @@ def test_on_8_6_twins_of_one_engine_may_all_use_its_profile(blocks):
     block = next(it for it in search.best.builds if it.piece.tensors)
     config, _ = configured(V8, preview_features=block.settings.preview_features)
     config.set_preview_feature.assert_called_once_with(V8.PreviewFeature.PROFILE_SHARING_0806, True)
+
+
+def test_the_users_engine_is_kept_if_it_ends_while_a_chain_is_delivered(blocks):
+    executor = Simulator(lambda trial, nodes: 12 if trial.role == "whole" else 1, jobs=4)
+    steps = [Step("as given", model="original"), *SHARE]
+    search = Search(executor, blocks, budget=None, steps=steps, first=True, delivery_seconds=20)
+    assert (search.best.label, [it.label for it in search.kept]) == ("shared", ["as given"])

@@ -81,7 +81,7 @@ def _plan(model: Path, strategy: Strategy, job: Job, findings: Sequence[Finding]
     ]
     splits: list[dict[str, Any]] = []
     cannot_split = None
-    if any(step["action"] == "split" and not (step["skipped"] or step["needs_a_budget"]) for step in steps):
+    if any(step["action"] == "split" and not step["skipped"] for step in steps):
         try:
             splits = list(_splits(job))
         except TransformError as reason:
