@@ -7,13 +7,14 @@ A *shape* node depends only on constants and on shapes, so any piece that needs 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto
 
-from .model import Model, dims_of
-from .ops import DATA_DEPENDENT_OPS, SHAPE_SLOTS
-from .walk import bodies_of, live_nodes, reads, writes
+from .model import Model, static_dims
+from .ops import DATA_DEPENDENT_OPS, INDEX_TYPES, SHAPE_SLOTS, op_counts
+from .walk import bodies_of, live_nodes, reachable, reads, writes
 
 SHAPE_READERS = ("Shape", "Size")
 RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
@@ -39,10 +40,9 @@ def shape_inputs(model: Model) -> set[str]:
     small = {
         value.name
         for value in model.inputs
-        if value.type.tensor_type.elem_type in (TensorProto.INT32, TensorProto.INT64)
-        and (dims := dims_of(value)) is not None
+        if value.type.tensor_type.elem_type in INDEX_TYPES
+        and (dims := static_dims(value)) is not None
         and len(dims) <= 1
-        and all(isinstance(dim, int) for dim in dims)
     }
     return small & tensors_read_as_shapes(model) if small else set()
 
@@ -51,7 +51,7 @@ class Dataflow:
     def __init__(self, model: Model, also_data_nodes: frozenset[str] = frozenset()) -> None:
         """The nodes that write `also_data_nodes` count as data ones, so that only one piece computes them."""
         self.model, self.also_data_nodes = model, also_data_nodes
-        self.outputs = [value.name for value in model.proto.graph.output]
+        self.outputs = [value.name for value in model.outputs]
         self.data_nodes: list[NodeProto] = []
         self.position: dict[str, int] = {}  # tensor -> the data node that writes it
         self.shape_nodes: dict[str, NodeProto] = {}  # tensor -> the shape node that writes it
@@ -94,15 +94,23 @@ class Dataflow:
     def __len__(self) -> int:
         return len(self.data_nodes)
 
+    def of(self, changed: Model) -> Dataflow:
+        return Dataflow(changed, self.also_data_nodes)
+
+    @cached_property
+    def sources(self) -> list[list[int]]:
+        """By position: the data nodes whose tensors it reads."""
+        return [[self.position[name] for name in names if name in self.position] for names in self.reads]
+
+    def shape_nodes_behind(self, names: Iterable[str]) -> dict[str, NodeProto]:
+        """By their names."""
+        tensors = reachable(names, lambda it: self.shape_nodes[it].input if it in self.shape_nodes else ())
+        return {node.name: node for node in map(self.shape_nodes.get, tensors) if node}
+
     def with_shape_nodes(self, positions: Sequence[int]) -> int:
         """The number of these data nodes, and of the shape ones other than constants that they need."""
-        pending, found = [name for at in positions for name in self.reads[at]], set()
-        while pending:
-            node = self.shape_nodes.get(pending.pop())
-            if node and node.op_type != "Constant" and node.name not in found:
-                found.add(node.name)
-                pending.extend(node.input)
-        return len(positions) + len(found)
+        behind = self.shape_nodes_behind(name for at in positions for name in self.reads[at])
+        return len(positions) + op_counts(behind.values()).total()
 
     def crossing(self, cut: int) -> list[str]:
         """The tensors that are written before a cut and read after it."""

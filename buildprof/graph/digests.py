@@ -9,6 +9,7 @@ from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto
 
 from .io.weights import array_of
 from .model import Model, dims_of
+from .ops import settings_of
 from .walk import all_graphs
 
 
@@ -20,10 +21,7 @@ def template_digest(model: Model) -> str:
     def numbered(names: Iterable[str]) -> list[str]:
         return [numbers.setdefault(name, f"\0{len(numbers)}") for name in names]
 
-    nodes = [
-        (it.op_type, it.domain, numbered(it.input), numbered(it.output), [a.SerializeToString() for a in it.attribute])
-        for it in graph.node
-    ]
+    nodes = [(it.op_type, it.domain, numbered(it.input), numbered(it.output), [*settings_of(it)]) for it in graph.node]
     constants = [
         (numbered([it.name]), _shape(it), hashlib.sha256(array_of(it, model.source).tobytes()).digest())
         for it in graph.initializer
@@ -38,16 +36,9 @@ def architecture_digest(model: Model) -> str:
     for graph in all_graphs(model.proto.graph):
         sizes = {it.name: _shape(it) for it in (*graph.initializer, *model.weights.values())}
         lines.append(_bindings(graph))
-        lines += (
-            (
-                it.name,
-                it.op_type,
-                [sizes.get(name, name) for name in it.input],
-                it.output[:],
-                *map(_plain, it.attribute),
-            )
-            for it in graph.node
-        )
+        for node in graph.node:
+            operands = [sizes.get(name, name) for name in node.input]
+            lines.append((node.name, node.op_type, operands, node.output[:], *map(_plain, node.attribute)))
     return _digest(model, lines)
 
 

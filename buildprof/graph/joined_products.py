@@ -22,9 +22,11 @@ class Joined(NamedTuple):
 
 def join_products(nodes: list[NodeProto], columns: Mapping[str, int], opset: int) -> list[Joined]:
     """Changes `nodes`. `columns` gives the width of each weight matrix that may be joined to others."""
+    if opset < _NEGATIVE_AXES:
+        return []
     uses = Counter(name for node in nodes for name in node.input)
     siblings = defaultdict(list)
-    for node in nodes if opset >= _NEGATIVE_AXES else ():
+    for node in nodes:
         if node.op_type == "MatMul" and node.input[1] in columns and uses[node.input[1]] == 1:
             siblings[node.input[0]].append(node)
     return [_join(nodes, products, columns, opset) for products in siblings.values() if len(products) > 1]

@@ -8,20 +8,22 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeGuard, TypeVar
 
-import onnx
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from buildprof.schema.shapes import format_dims
 
 from .index import GraphIndex
 from .ops import constant_value, op_counts, quantizes
-from .walk import all_nodes, all_tensors, reads
+from .walk import all_nodes, all_tensors, prune, reads
 
+_Copied = TypeVar("_Copied", ModelProto, GraphProto, NodeProto, TensorProto)
 Dim = int | str | None
 NO_NAMES = ("?", "-1")  # what exporters call any dimension that varies
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 _PACKED_TYPES = ("INT4", "UINT4", "FLOAT4E2M1")
+_PARTS_OF_A_GRAPH = ("name", "node", "initializer", "sparse_initializer", "input", "output", "value_info")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Model:
     @cached_property
     def inputs(self) -> list[ValueInfoProto]:
         return list(self.proto.graph.input)
+
+    @cached_property
+    def outputs(self) -> list[ValueInfoProto]:
+        return list(self.proto.graph.output)
 
     @cached_property
     def nodes(self) -> dict[str, NodeProto]:
@@ -64,8 +70,7 @@ class Model:
     def used_weights(self) -> list[TensorProto]:
         if not self.weights:
             return []
-        graph = self.proto.graph
-        names = {name for node in graph.node for name in reads(node)} | {output.name for output in graph.output}
+        names = {name for node in self.proto.graph.node for name in reads(node)} | {it.name for it in self.outputs}
         return [tensor for name, tensor in self.weights.items() if name in names]
 
     @cached_property
@@ -81,6 +86,19 @@ class Model:
     def with_proto(self, proto: ModelProto, origins: Mapping[str, tuple[str, ...]] | None = None) -> Model:
         return replace(self, proto=proto, origins=self.origins if origins is None else origins)
 
+    def with_graph(self, graph: GraphProto) -> Model:
+        return self.with_proto(model_like(self.proto, graph))
+
+    def with_parts(self, **parts: Any) -> Model:
+        """With other nodes, outputs or the like, by the names of GraphProto's fields."""
+        return self.with_graph(graph_like(self.proto.graph, **parts))
+
+    def computing(self, tensors: Iterable[str]) -> Model:
+        """The part of it that these tensors need, with them as its outputs."""
+        part = self.with_parts(node=[], initializer=[], output=[ValueInfoProto(name=name) for name in tensors])
+        prune(part.proto.graph, self.proto.graph.node, self.proto.graph.initializer)
+        return part
+
     def with_weights_as_inputs(self) -> ModelProto:
         """A small, valid ONNX model that other tools can work on, however large the weights are."""
         proto = copy_of(self.proto)
@@ -89,24 +107,30 @@ class Model:
         )
         return proto
 
+    def user_name(self, node: NodeProto) -> str:
+        return next(iter(self.origins.get(node.name, ())), node.name)
+
     def user_names(self, nodes: Iterable[str]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for node in nodes for name in self.origins.get(node, ())))
 
 
-def copy_of(proto: ModelProto) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(proto)
+def copy_of(message: _Copied) -> _Copied:
+    copy = type(message)()
+    copy.CopyFrom(message)
     return copy
 
 
 def copy_named(tensor: TensorProto, name: str) -> TensorProto:
-    copy = TensorProto()
-    copy.CopyFrom(tensor)
+    copy = copy_of(tensor)
     copy.name = name
     return copy
 
 
-def model_like(template: ModelProto, graph: onnx.GraphProto) -> ModelProto:
+def graph_like(template: GraphProto, **parts: Any) -> GraphProto:
+    return GraphProto(**{name: getattr(template, name) for name in _PARTS_OF_A_GRAPH} | parts)
+
+
+def model_like(template: ModelProto, graph: GraphProto) -> ModelProto:
     return ModelProto(
         ir_version=max(template.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS),
         opset_import=template.opset_import,
@@ -133,6 +157,22 @@ def dims_of(value: ValueInfoProto) -> list[Dim] | None:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in tensor.shape.dim
     ]
+
+
+def is_symbol(dim: Dim) -> TypeGuard[str]:
+    """Whether it has a name, which says that it equals the others of that name."""
+    return isinstance(dim, str) and dim not in NO_NAMES
+
+
+def unnamed(dims: Iterable[Dim]) -> list[int | None]:
+    return [dim if isinstance(dim, int) else None for dim in dims]
+
+
+def static_dims(value: ValueInfoProto) -> tuple[int, ...] | None:
+    """None unless all are fixed."""
+    dims = dims_of(value)
+    numbers = tuple(dim for dim in dims or () if isinstance(dim, int))
+    return numbers if dims is not None and len(numbers) == len(dims) else None
 
 
 def describe_value(value: ValueInfoProto) -> str:

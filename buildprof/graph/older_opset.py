@@ -16,7 +16,7 @@ from buildprof.schema.shapes import LARGEST_DIM
 from .io.weights import array_of
 from .model import Model, copy_of
 from .ops import STANDARD_DOMAINS, attribute_of
-from .walk import all_graphs, all_nodes
+from .walk import all_graphs, all_nodes, refill
 
 OPSET_WITH_AXES_AS_ATTRIBUTES = 17
 _MEANING_CHANGED = ("GridSample", "DFT")
@@ -36,17 +36,14 @@ def _with_shapes_sliced(model: Model) -> Model:
         for node in graph.node:
             if _takes_part_of_a_shape(node):
                 whole, start, end = (f"{node.output[0]}_buildprof_{it}" for it in ("whole", "start", "end"))
-                for name, value in (
-                    (start, attribute_of(node, "start", 0)),
-                    (end, attribute_of(node, "end", LARGEST_DIM)),
-                ):
+                limits = {start: attribute_of(node, "start", 0), end: attribute_of(node, "end", LARGEST_DIM)}
+                for name, value in limits.items():
                     graph.initializer.append(numpy_helper.from_array(np.array([value], np.int64), name))
                 nodes.append(helper.make_node("Shape", node.input, [whole], whole))
                 origins[whole] = origins.get(node.name, ())
                 node = helper.make_node("Slice", [whole, start, end], node.output, node.name)
             nodes.append(node)
-        graph.ClearField("node")
-        graph.node.extend(nodes)
+        refill(graph.node, nodes)
     return model.with_proto(proto, origins)
 
 

@@ -13,7 +13,16 @@ from buildprof.util.units import counted
 _OPS_LISTED = 3
 STANDARD_DOMAINS = ("", "ai.onnx")
 PRODUCTS = frozenset(("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"))
-WHOLE_NUMBERS = (TensorProto.INT64, TensorProto.INT32, TensorProto.UINT64, TensorProto.UINT32)
+PRODUCT_PREFIXES = ("MatMul", "Gemm", "Conv", "Einsum", "Attention")  # quantized and transposed forms too
+BROADCASTING = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "And", "Or", "Xor", "Equal"),
+    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+)
+RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")  # the values stay in their order
+REARRANGING = (*RESHAPING, "Transpose", "Expand", "Tile")  # every value comes out again
+INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32)
+STRUCTURAL_TYPES = (*INDEX_TYPES, TensorProto.BOOL)  # of sizes, axes, indices and conditions
+WHOLE_NUMBERS = (*INDEX_TYPES, TensorProto.UINT64, TensorProto.UINT32)
 DATA_DEPENDENT_OPS = ("NonZero", "NonMaxSuppression", "Unique", "Compress")  # their inputs' values decide their shapes
 # The inputs whose values decide the shape of an op's output.
 SHAPE_SLOTS = {
@@ -39,6 +48,23 @@ def constant_value(node: NodeProto) -> TensorProto | None:
 
 def attribute_of(node: NodeProto, name: str, default: Any = None) -> Any:
     return next((helper.get_attribute_value(it) for it in node.attribute if it.name == name), default)
+
+
+def settings_of(node: NodeProto) -> tuple[bytes, ...]:
+    """Its attributes, to be compared or hashed."""
+    return tuple(it.SerializeToString() for it in node.attribute[:])
+
+
+def asked_axes(shape: NodeProto) -> slice:
+    """Those whose sizes a Shape node gives."""
+    return slice(attribute_of(shape, "start", 0), attribute_of(shape, "end"))
+
+
+def node_like(node: NodeProto, inputs: Sequence[str], outputs: Sequence[str], name: str | None = None) -> NodeProto:
+    """The same op and attributes."""
+    other = helper.make_node(node.op_type, inputs, outputs, name, domain=node.domain)
+    other.attribute.extend(node.attribute)
+    return other
 
 
 def op_counts(nodes: Iterable[NodeProto]) -> Counter[str]:

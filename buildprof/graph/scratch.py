@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
+
+import onnx
+from onnx import ModelProto
 
 from buildprof.schema.shapes import describe_point
 from buildprof.util.subprocess_call import Subprocess, SubprocessFailed, SubprocessOutOfMemory
@@ -54,6 +58,12 @@ class Scratch:
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         return self.subproc.call(self.seconds_left, function, *arguments)
+
+    def graph_file(self, proto: ModelProto) -> Path:
+        """Hands the subprocess a graph without its large weights, which `with_weights_of` reads."""
+        path = self.folder / f"{uuid.uuid4().hex[:16]}.graph.onnx"
+        onnx.save(proto, path)
+        return path
 
     def check_inputs(
         self, model: Model, points: Sequence[CheckPoint], file: ModelFile | None = None

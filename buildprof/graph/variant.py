@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
-
-import onnx
 
 from buildprof.schema.cures import AppliedRewrite
 from buildprof.schema.shapes import Profile
@@ -22,11 +20,11 @@ from buildprof.util.subprocess_call import SubprocessFailed, SubprocessOutOfMemo
 from .dataflow import Dataflow
 from .fp16.masks import huge_mask_constants, with_constants_clamped
 from .io.weights import ModelFile, data_file_of, save_for_a_trial, save_without_weights
-from .model import Model
+from .model import Model, copy_of
 from .older_opset import in_older_forms
 from .partition.control_flow_bodies import unwrapped_bodies
 from .partition.cuts import CutPlanner, ranges_between
-from .partition.subgraphs import Extractor, Subgraph, with_entry_casts, with_tensors_renamed
+from .partition.subgraphs import Extractor, Subgraph, with_entry_casts
 from .reference.check_inputs import CheckInput
 from .reference.check_points import check_points
 from .reference.tolerances import graph_tolerance
@@ -34,7 +32,7 @@ from .scratch import Mismatch, NotCompared, Scratch, TransformError
 from .shapes.tensor_table import TensorTable, measure_tensors
 from .structure.fingerprints import Structure
 from .structure.recurrences import Recurrence, find_recurrences
-from .walk import writes
+from .walk import reachable, rename_tensors, writes
 
 _MOST_WEIGHT_BYTES_FOR_ALL_SHAPES = 64 << 20
 
@@ -84,13 +82,11 @@ class Variant:
         self._table: TensorTable | None = None
 
     def whole(self) -> Piece:
-        subgraph = Subgraph(self.model, self.profiles)
-        if self.simplifiers is None and not self.rewrites and self.as_built(subgraph).model is self.model:
-            model = self.model
-            return Piece(
-                BuildInput(model.source, model.digest, self.profiles, model.size, model.weight_bytes), model, range(0)
-            )
-        return self.written(subgraph)
+        model, subgraph = self.model, Subgraph(self.model, self.profiles)
+        if self.simplifiers is not None or self.rewrites or self.as_built(subgraph).model is not model:
+            return self.written(subgraph)
+        as_given = BuildInput(model.source, model.digest, self.profiles, model.size, model.weight_bytes)
+        return Piece(as_given, model, range(0))
 
     def reordered(self, flow: Dataflow, table: TensorTable) -> Variant:
         """The same model, with its nodes in the order of `flow`."""
@@ -100,15 +96,12 @@ class Variant:
 
     def as_built(self, subgraph: Subgraph) -> Subgraph:
         """All graph work is done in the model's own precision. Only what goes to the builder is converted."""
-        scratch = self.scratch
+        scratch, model = self.scratch, subgraph.model
         if scratch.builder_misreads_new_opsets:
-            return Subgraph(in_older_forms(subgraph.model), subgraph.profiles)
-        if scratch.fp16_converter is None:
-            return subgraph
-        return Subgraph(
-            scratch.fp16_converter.converted(subgraph.model, self.model, scratch.subproc, scratch.seconds_left),
-            subgraph.profiles,
-        )
+            model = in_older_forms(model)
+        elif scratch.fp16_converter:
+            model = scratch.fp16_converter.converted(model, self.model, scratch.subproc, scratch.seconds_left)
+        return Subgraph(model, subgraph.profiles)
 
     def with_masks_in_range(self, model: Model) -> Model:
         """Of this model or a part of it, which is to be built as one of several engines."""
@@ -143,7 +136,9 @@ class Variant:
         """As it is delivered, with the chain's names for its bindings."""
         if piece.twin:
             piece.twin.weights()
-            return self._saved(with_tensors_renamed(piece.model, piece.tensors))
+            proto = copy_of(piece.model.proto)
+            rename_tensors(proto.graph, piece.tensors)
+            return self._saved(piece.model.with_proto(proto))
         return ModelFile(piece.build_input.path, piece.build_input.weights_home)
 
     def _exact_file(self, piece: Piece) -> ModelFile:
@@ -167,8 +162,7 @@ class Variant:
             return self._table
 
     def _measure(self) -> TensorTable:
-        graph = self.scratch.folder / f"{self.model.digest[:16]}.graph.onnx"
-        onnx.save(self.model.proto, graph)
+        graph = self.scratch.graph_file(self.model.proto)
         try:
             with contextlib.suppress(SubprocessOutOfMemory):
                 return self.scratch.call(measure_tensors, self.model.source, graph, self.profiles, True)
@@ -186,7 +180,7 @@ class Variant:
 
     @cached_property
     def structure(self) -> Structure:
-        return Structure(self.flow, self.table)
+        return Structure(self.flow, self.table, self.recurrences)
 
     @cached_property
     def recurrences(self) -> list[Recurrence]:
@@ -194,15 +188,15 @@ class Variant:
 
     def self_contained(self, positions: Collection[int]) -> list[int]:
         """`positions`, and the nodes before them whose tensors cannot be an engine's inputs."""
-        flow, inside, pending = self.flow, set(positions), list(positions)
-        while pending:
-            at = pending.pop()
+        flow, inside = self.flow, set(positions)
+
+        def inseparable(at: int) -> Iterator[int]:
             for name in (*flow.reads[at], *flow.shape_reads[at]):
                 source = flow.position.get(flow.shapes_taken.get(name, name))
                 if source is not None and source not in inside and not self.planner.can_cross(name):
-                    inside.add(source)
-                    pending.append(source)
-        return sorted(inside)
+                    yield source
+
+        return sorted(reachable(inside, inseparable))
 
     def subgraph(self, positions: Collection[int]) -> Subgraph:
         """Any set of data nodes as a model, to be built or run by itself."""
@@ -229,10 +223,8 @@ class Variant:
         if not cuts:
             return [self.whole()]
         spans = ranges_between(cuts, len(self.flow))
-        subgraphs = (
-            with_entry_casts(subgraph) if entry_casts else subgraph for subgraph in self.extractor.chain(spans)
-        )
-        return [self.written(subgraph, span) for subgraph, span in zip(subgraphs, spans, strict=True)]
+        subgraphs = self.extractor.chain(spans)
+        return list(map(self.written, map(with_entry_casts, subgraphs) if entry_casts else subgraphs, spans))
 
     def check_runs(self) -> None:
         """Raise TransformError before any time is spent on pieces that could never be verified."""
@@ -246,14 +238,13 @@ class Variant:
 
         They must be as close as the precisions of `like` allow. What is returned says which shapes were too large.
         """
-        model = (against.unconverted or against.model) if against else self.model
-        source = self._exact_file(against) if against else ModelFile(self.model.source)
-        inputs = self.inputs_to_compare_on(
-            model, against.build_input.profiles if against else self.profiles, source, len(pieces) > 1
-        )
-        return self.scratch.compare(
-            source, in_threads(self._exact_file, pieces), inputs, graph_tolerance(like or self.model)
-        )
+        model, profiles, source = self.model, self.profiles, ModelFile(self.model.source)
+        if against:
+            model, profiles = against.unconverted or against.model, against.build_input.profiles
+            source = self._exact_file(against)
+        inputs = self.inputs_to_compare_on(model, profiles, source, rests_on_proofs=len(pieces) > 1)
+        files = in_threads(self._exact_file, pieces)
+        return self.scratch.compare(source, files, inputs, graph_tolerance(like or self.model))
 
     def inputs_to_compare_on(
         self, model: Model, profiles: Sequence[Profile], source: ModelFile, rests_on_proofs: bool
@@ -277,8 +268,7 @@ class Variant:
 
     def name_at(self, position: int) -> str:
         """The user's name for a data node."""
-        name = self.flow.data_nodes[position].name
-        return next(iter(self.model.origins.get(name, ())), name)
+        return self.model.user_name(self.flow.data_nodes[position])
 
     def cuts_at(self, names: Sequence[str], original: Model) -> list[int]:
         """The cuts that fall before the user's nodes `names`, or as near as this variant allows."""

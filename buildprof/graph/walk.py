@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
+T = TypeVar("T")
 NEW_NAMES = "buildprof_"  # how the names of the nodes and tensors that are added to a model begin
 _GRAPH_ATTRIBUTES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 _OPS_WITH_BODIES = frozenset(("If", "Loop", "Scan", "SequenceMap"))
@@ -23,7 +25,7 @@ def bodies_of(node: NodeProto) -> list[GraphProto]:
     ]
 
 
-def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+def all_nodes(graph: GraphProto | FunctionProto) -> Iterator[NodeProto]:
     for node in graph.node:
         yield node
         for body in bodies_of(node):
@@ -49,11 +51,16 @@ def given_names(graph: GraphProto) -> set[str]:
     return {value.name for value in graph.input} | {tensor.name for tensor in (*graph.initializer, *sparse)}
 
 
+def own_names(graph: GraphProto) -> set[str]:
+    """Of all its tensors but those that it captures."""
+    return given_names(graph).union(*(node.output for node in graph.node)) - {""}
+
+
 def reads(node: NodeProto) -> list[str]:
     """Every tensor that a node needs: its inputs, and what its bodies capture."""
     names = list(filter(None, node.input[:]))  # protobuf gives a slice far faster than it iterates
     for body in bodies_of(node):
-        local = given_names(body).union(*(inner.output for inner in body.node))
+        local = own_names(body)
         wanted = [*(name for inner in body.node for name in reads(inner)), *(value.name for value in body.output)]
         names.extend(name for name in wanted if name not in local)
     return names
@@ -73,16 +80,55 @@ def live_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[tuple
     return live[::-1]
 
 
+def post_order(starts: Sequence[T], neighbours: Callable[[T], Sequence[T]]) -> Iterator[T]:
+    """Depth first, each after its neighbours. Graphs are too deep for recursion."""
+    seen, stack = set[T](), [(it, False) for it in reversed(starts)]
+    while stack:
+        item, neighbours_done = stack.pop()
+        if neighbours_done:
+            yield item
+        elif item not in seen:
+            seen.add(item)
+            stack.append((item, True))
+            stack.extend((it, False) for it in reversed(neighbours(item)))
+
+
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    """`starts` are among them."""
+    return set(post_order(list(starts), lambda it: list(neighbours(it))))
+
+
+def refill(field: Any, values: Iterable[Any]) -> None:
+    """Protobuf cannot assign to a list of messages. `values` may come from that list."""
+    kept = list(values)
+    del field[:]
+    field.extend(kept)
+
+
 def prune(graph: GraphProto, nodes: Sequence[NodeProto], constants: Iterable[TensorProto]) -> None:
     """Give `graph` those of `nodes` and `constants` that its outputs need, in place of its own."""
     outputs = [value.name for value in graph.output]
     live = live_nodes(nodes, outputs)
     wanted = set(outputs).union(*(needs for _, needs in live))
-    kept = [tensor for tensor in constants if tensor.name in wanted]
-    graph.ClearField("node")
-    graph.ClearField("initializer")
-    graph.node.extend(node for node, _ in live)
-    graph.initializer.extend(kept)
+    refill(graph.initializer, (tensor for tensor in constants if tensor.name in wanted))
+    refill(graph.node, (node for node, _ in live))
+
+
+def rewire(node: NodeProto, names: Mapping[str, str]) -> None:
+    """Rename its inputs and outputs."""
+    node.input[:] = [names.get(name, name) for name in node.input[:]]
+    node.output[:] = [names.get(name, name) for name in node.output[:]]
+
+
+def rename_tensors(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """In its bodies too."""
+    for each in all_graphs(graph):
+        for value in (*each.input, *each.output, *each.value_info):
+            value.name = names.get(value.name, value.name)
+        for tensor in each.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
+        for node in each.node:
+            rewire(node, names)
 
 
 def name_uniquely(nodes: Sequence[NodeProto]) -> None:

@@ -137,7 +137,7 @@ def test_a_wrong_rewrite_is_caught_though_later_layers_hide_it(variant_of, monke
         image = g("Resize", g.reshape(x, 1, 1, 64, 64), "", "", g.ints([1, 1, 80, 80]), mode="cubic")
         return g("Add", mlp(g, x, 1), g("Mul", g("ReduceMean", image, keepdims=0), g.floats(0)))
 
-    right = resize_as_matmul._cubic_weights
-    monkeypatch.setattr(resize_as_matmul, "_cubic_weights", lambda *arguments: right(*arguments)[::-1])
+    right = resize_as_matmul.resize_matrix
+    monkeypatch.setattr(resize_as_matmul, "resize_matrix", lambda *arguments: right(*arguments)[::-1])
     with pytest.raises(TransformError, match="do not match"):
         rewritten(variant_of(model_of(resized_then_silenced)), "resize-as-matmul", ["/Resize"]).verify()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from buildprof.schema.findings import Finding
 from buildprof.trt_worker.run import load_arrays
@@ -15,8 +15,8 @@ from buildprof.util.units import counted, listed
 
 from ..dataflow import RANDOM_OPS
 from ..io.weights import ModelFile
-from ..model import Model, copy_of, model_like
-from ..ops import DATA_DEPENDENT_OPS, PRODUCTS
+from ..model import Model, graph_like
+from ..ops import DATA_DEPENDENT_OPS, PRODUCTS, node_like
 from ..reference.check_inputs import CheckInput, source_model
 from ..reference.onnxruntime_run import Arrays, evaluate, run_each
 from ..reference.output_match import output_error
@@ -45,19 +45,19 @@ def nodes_to_keep(
     types = types_in(proto)
     floats = {name for name, kind in types.items() if is_float(kind)}
     unsafe = unsafe_nodes(proto, types, ())
-    trial = _Trial(model, floats, [load_arrays(str(it.inputs)) for it in inputs])
+    rounding = _RoundedModel(model, floats, [load_arrays(str(it.inputs)) for it in inputs])
     already = unsafe.union(kept) if converted else set(kept)
 
     def cures(nodes: set[str]) -> bool:
         expected = (load_arrays(str(it.expected)) for it in inputs)
         return all(
             isinstance(got, dict) and all(output_error(it, got[name]) <= tolerance for name, it in wanted.items())
-            for wanted, got in zip(expected, trial.outputs(nodes), strict=True)
+            for wanted, got in zip(expected, rounding.outputs(nodes), strict=True)
         )
 
     def ever_more() -> Iterator[set[str]]:
         yield (nodes := unsafe.union(kept))
-        broken, near_the_limits = trial.suspects(nodes)
+        broken, near_the_limits = rounding.suspects(nodes)
         yield (nodes := nodes | broken | near_the_limits)
         # Digits that a node needs may have been lost before it.
         yield nodes | _leading_to(model, broken, past_products=False)
@@ -65,7 +65,7 @@ def nodes_to_keep(
 
     if not converted and cures(already):
         return []
-    computing = [it.name for it in model.nodes.values() if it.op_type != "Constant" and trial.touches_floats(it)]
+    computing = [it.name for it in model.nodes.values() if it.op_type != "Constant" and rounding.touches_floats(it)]
     for nodes in ever_more():
         if (more := [name for name in computing if name in nodes - already]) and cures(nodes):
             return more
@@ -92,7 +92,7 @@ def _leading_to(model: Model, nodes: Collection[str], *, past_products: bool) ->
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _RoundedModel:
     """The FP32 model, with the operands and results of some nodes rounded to FP16."""
 
     model: Model
@@ -109,9 +109,7 @@ class _Trial:
 
     def _in_fp16(self, node: NodeProto, outputs: Sequence[str]) -> list[NodeProto]:
         """`node` in FP16, writing `outputs`."""
-        narrow = helper.make_node(node.op_type, node.input, outputs, domain=node.domain)
-        narrow.attribute.extend(node.attribute)
-        before, after = [], []
+        narrow, before, after = node_like(node, node.input, outputs), [], []
         for at, name in enumerate(narrowed_operands(node)):
             if name in self.floats:
                 narrow.input[at] = f"{NEW_NAMES}operand_{at}_of_{node.name}"
@@ -123,11 +121,10 @@ class _Trial:
         return [*before, narrow, *after]
 
     def outputs(self, kept: Collection[str]) -> list[Arrays | Exception]:
-        proto = copy_of(self.model.proto)
-        proto.graph.ClearField("node")
+        nodes: list[NodeProto] = []
         for node in self.model.nodes.values():
-            proto.graph.node.extend(self._in_fp16(node, node.output) if self._narrows(node, kept) else [node])
-        return run_each(self.model.with_proto(proto), self.feeds)
+            nodes += self._in_fp16(node, node.output) if self._narrows(node, kept) else [node]
+        return run_each(self.model.with_parts(node=nodes), self.feeds)
 
     def suspects(self, kept: Collection[str]) -> tuple[set[str], set[str]]:
         """The nodes that FP16 breaks even on exact operands, and those whose values come near its limits."""
@@ -144,7 +141,7 @@ class _Trial:
                 probes.graph.node.extend(self._in_fp16(node, twins))
                 pairs = ((name, twin) for name, twin in zip(node.output, twins, strict=True) if name)
                 errors[node.name] = [probes.error(name, twin, exact=name not in self.floats) for name, twin in pairs]
-        runs = evaluate(self.model.with_proto(model_like(self.model.proto, probes.graph)), self.feeds)
+        runs = evaluate(self.model.with_graph(probes.graph), self.feeds)
         sizes = {name: max(run[probe].max(initial=0) for run in runs) for name, probe in largest.items()}
         near = {name for name, size in sizes.items() if size > LARGEST / _HEADROOM or 0 < size < SMALLEST_NORMAL}
         broken = {
@@ -159,18 +156,10 @@ class _Probes:
     """A graph whose outputs are figures about tensors. Each is taken as its tensor is written, so that none is kept."""
 
     def __init__(self, model: Model) -> None:
-        source = model.proto.graph
         self._zero, self._infinity = f"{NEW_NAMES}zero", f"{NEW_NAMES}infinity"
-        limits = (
-            numpy_helper.from_array(np.array(it, np.float32), name)
-            for it, name in ((0, self._zero), (np.inf, self._infinity))
-        )
-        self.graph = GraphProto(
-            name=source.name,
-            initializer=[*source.initializer, *limits],
-            sparse_initializer=source.sparse_initializer,
-            input=source.input,
-        )
+        self.graph = graph_like(model.proto.graph, node=[], output=[], value_info=[])
+        for name, value in ((self._zero, 0), (self._infinity, np.inf)):
+            self.graph.initializer.append(numpy_helper.from_array(np.array(value, np.float32), name))
 
     def _add(self, op_type: str, *inputs: str, **attributes: int) -> str:
         name = f"{NEW_NAMES}probe_{len(self.graph.node)}"

@@ -13,7 +13,7 @@ from msgspec import Struct
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from ..index import GraphIndex
-from ..model import model_like
+from ..model import dims_of, graph_like, model_like
 from ..ops import constant_value, op_counts
 from ..walk import bodies_of, reads, writes
 from .loops import OpenLoops, is_rolled
@@ -52,14 +52,11 @@ def convert_file(
     nodes = [*outside, *fp16.node]
     ranks = [rank.get(node.name, -1) for node in nodes]  # a new Cast comes as soon as it can
     in_fp16 = set(fp16_weights)
-    result = GraphProto(
-        name=graph.name,
+    result = graph_like(
+        graph,
         node=GraphIndex(nodes).running_order(ranks),
         initializer=[*(it for it in graph.initializer if it.name in read_in_full), *fp16.initializer],
-        sparse_initializer=graph.sparse_initializer,
         input=[_as_fp16(value) if value.name in in_fp16 else value for value in graph.input],
-        output=graph.output,
-        value_info=graph.value_info,
     )
     loops.close(result)
     _check_types(model_like(model, result))
@@ -118,9 +115,7 @@ def types_in(model: ModelProto) -> dict[str, TypeProto]:
 
 
 def _as_fp16(value: ValueInfoProto) -> ValueInfoProto:
-    fp16 = helper.make_value_info(value.name, value.type)
-    fp16.type.tensor_type.elem_type = TensorProto.FLOAT16
-    return fp16
+    return helper.make_tensor_value_info(value.name, TensorProto.FLOAT16, dims_of(value))
 
 
 def _check_types(model: ModelProto) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ..index import GraphIndex
-from ..walk import NEW_NAMES, bodies_of, reads
+from ..walk import NEW_NAMES, bodies_of, reads, refill
 
 
 def is_rolled(node: NodeProto) -> bool:
@@ -22,9 +22,7 @@ class OpenLoops:
         self._loops = [_Loop(node) for node in graph.node if is_rolled(node)]
         self.back_edges = [node for loop in self._loops for node in loop.back_edges]
         if flat := {loop.node.name: loop.flat for loop in self._loops}:
-            nodes = [it for node in graph.node for it in flat.get(node.name, [node])]
-            graph.ClearField("node")
-            graph.node.extend(nodes)
+            refill(graph.node, (it for node in graph.node for it in flat.get(node.name, [node])))
 
     def also_unsafe(self, unsafe: Collection[str]) -> set[str]:
         """The ends of each body, and the rows of stacked weights that a node in FP32 reads."""
@@ -44,9 +42,7 @@ class OpenLoops:
         in_fp16 = {it.name for it in graph.initializer if it.data_type == TensorProto.FLOAT16}
         for loop in self._loops:
             nodes = loop.closed(nodes, in_fp16)
-        nodes = GraphIndex(nodes).running_order()
-        graph.ClearField("node")
-        graph.node.extend(nodes)
+        refill(graph.node, GraphIndex(nodes).running_order())
 
 
 class _Loop:
@@ -76,8 +72,7 @@ class _Loop:
                 local.update(node.output)
             elif node.name not in ends:
                 outside.append(node)
-        self.body.ClearField("node")
-        self.body.node.extend(inside)
+        refill(self.body.node, inside)
         for value, given in zip(self.body.input, self.node.input, strict=True):
             if given in in_fp16:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT16

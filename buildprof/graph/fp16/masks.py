@@ -17,15 +17,14 @@ from onnx import NodeProto, TensorProto, numpy_helper
 from ..dataflow import SHAPE_READERS
 from ..io.weights import array_of
 from ..model import Model, copy_of
+from ..ops import REARRANGING
 from ..walk import writes
 from .unsafe_nodes import LARGEST, exceeds_fp16
 
-_MOVING = frozenset(
-    (
-        *("Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
-        *("Slice", "Gather", "Concat", "Pad", "Trilu", "Where", "ScatterND", "Min", "Max", "Clip", "Add", "Sub", "Neg"),
-    )
-)
+_MOVING = {
+    *(*REARRANGING, "Cast", "CastLike", "Slice", "Gather", "Concat", "Pad", "Trilu", "Where", "ScatterND"),
+    *("Min", "Max", "Clip", "Add", "Sub", "Neg"),
+}
 _LEAST_MASK = 1e8  # a smaller number may be a quantity, such as the seconds in a day
 _MASK_OF_ATTENTION = 3
 
@@ -33,7 +32,7 @@ _MASK_OF_ATTENTION = 3
 def huge_mask_constants(model: Model) -> frozenset[str]:
     """Huge constants that only ever go, unscaled, into the scores of a Softmax, where all huge values are alike."""
     values = _held_values(model)
-    outputs = {value.name for value in model.proto.graph.output}
+    outputs = {value.name for value in model.outputs}
     only_masks: dict[str, bool] = {}
 
     def masks_with(node: NodeProto, name: str) -> bool:

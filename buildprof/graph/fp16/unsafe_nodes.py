@@ -73,10 +73,8 @@ def unsafe_for_a_builder(model: ModelProto, types: Mapping[str, TypeProto]) -> s
     """
     nodes, constants = list(model.graph.node), _float_constants(model)
     in_range = {name: it for name, it in constants.items() if not exceeds_fp16(it)}  # a mask's are clamped instead
-    needing_digits, bookkeeping = (
-        _needing_digits(nodes, types, whole_numbers=False),
-        _bookkeeping(model, types, constants),
-    )
+    needing_digits = _needing_digits(nodes, types, whole_numbers=False)
+    bookkeeping = _bookkeeping(model, types, constants)
     found = _out_of_range(nodes, types, in_range, ()) | needing_digits
     for order, near, far in ((nodes, reads, writes), (nodes[::-1], writes, reads)):
         joined: set[str] = set()

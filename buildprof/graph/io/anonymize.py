@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -19,7 +20,8 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 from buildprof.util.secrets import mask_secrets, without_folders
 
 from ..model import Model, copy_of
-from ..ops import SHAPE_SLOTS, STANDARD_DOMAINS, quantizes
+from ..ops import REARRANGING, SHAPE_SLOTS, STANDARD_DOMAINS, quantizes
+from ..walk import reachable
 from .weights import array_of, data_file_of, inline, is_external
 
 _NOTES = ("doc_string", "metadata_props", "denotation", "quantization_annotation", "device_configurations")
@@ -30,9 +32,9 @@ _SHAPES = SHAPE_SLOTS | {"SplitToSequence": (1,), "Resize": (1, 2, 3), "Pad": (1
 _INDEXING = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND", "Compress")
 _ARITHMETIC = frozenset(
     (
-        *("Identity", "Cast", "Concat", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
-        *("Slice", "Split", "Gather", "Where", "Equal", "Add", "Sub", "Mul", "Div", "Mod", "Neg", "Min", "Max"),
-        *("Floor", "Ceil", "Round", "ReduceProd"),
+        *REARRANGING,
+        *("Cast", "Concat", "Slice", "Split", "Gather", "Where", "Equal", "Add", "Sub", "Mul", "Div", "Mod", "Neg"),
+        *("Min", "Max", "Floor", "Ceil", "Round", "ReduceProd"),
     )
 )
 _WORD = re.compile(rb"[\w.,:+-]{0,64}")
@@ -58,9 +60,10 @@ def _messages(message: Message) -> Iterator[Any]:
     yield message
     for field in message.DESCRIPTOR.fields:
         if field.message_type:
-            value = getattr(message, field.name)
-            for inner in ([value] if message.HasField(field.name) else []) if isinstance(value, Message) else value:
-                yield from _messages(inner)
+            if not isinstance(value := getattr(message, field.name), Message):
+                yield from itertools.chain.from_iterable(map(_messages, value))
+            elif message.HasField(field.name):
+                yield from _messages(value)
 
 
 def _clear_notes(message: Message, private: Sequence[Path]) -> None:
@@ -115,11 +118,7 @@ class _Randomizer:
                 self._sources[scope, name] += inputs
 
     def _behind(self, names: list[tuple[str, str]]) -> set[tuple[str, str]]:
-        found = set(names)
-        while names:
-            names = [it for name in names for it in self._sources.get(name, ()) if it not in found]
-            found.update(names)
-        return found
+        return reachable(names, lambda it: self._sources.get(it, ()))
 
     def run(self) -> None:
         for scope, body in self._scopes.items():

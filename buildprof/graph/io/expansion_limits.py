@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import graphlib
-import itertools
-from collections.abc import Iterator
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, numpy_helper
 
@@ -16,21 +14,15 @@ _MOST_TRIPS = 1_000_000
 _ASSUMED_TRIPS = 200  # where the count is computed, such as from a sequence's length
 
 
-def _nodes_of(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
-    for node in body.node:
-        yield node
-        yield from itertools.chain.from_iterable(map(all_nodes, bodies_of(node)))
-
-
 def expanded_size(proto: ModelProto) -> int:
     """Nodes, once each call has become its function's body, as in TensorRT. Raises graphlib.CycleError on recursion."""
-    calls = {(it.domain, it.name): [(node.domain, node.op_type) for node in _nodes_of(it)] for it in proto.functions}
+    calls = {(it.domain, it.name): [(node.domain, node.op_type) for node in all_nodes(it)] for it in proto.functions}
     sizes: dict[tuple[str, str], int] = {}
     # A function named for the standard op that it wraps calls that op, not itself.
     calls = {name: [it for it in called if it != name or name[0]] for name, called in calls.items()}
     for name in graphlib.TopologicalSorter(calls).static_order():
         sizes[name] = sum(map(sizes.__getitem__, calls[name])) if name in calls else 1
-    return sum(sizes.get((node.domain, node.op_type), 1) for node in _nodes_of(proto.graph))
+    return sum(sizes.get((node.domain, node.op_type), 1) for node in all_nodes(proto.graph))
 
 
 def may_never_end(model: Model) -> bool:

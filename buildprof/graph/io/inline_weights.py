@@ -10,14 +10,9 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 _VARINT, _WITH_LENGTH = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
-_GRAPH, _INITIALIZER, _RAW_DATA = (
-    number << 3 | _WITH_LENGTH
-    for number in (
-        ModelProto.GRAPH_FIELD_NUMBER,
-        GraphProto.INITIALIZER_FIELD_NUMBER,
-        TensorProto.RAW_DATA_FIELD_NUMBER,
-    )
-)
+_GRAPH = ModelProto.GRAPH_FIELD_NUMBER << 3 | _WITH_LENGTH
+_INITIALIZER = GraphProto.INITIALIZER_FIELD_NUMBER << 3 | _WITH_LENGTH
+_RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER << 3 | _WITH_LENGTH
 
 
 class _Field(NamedTuple):

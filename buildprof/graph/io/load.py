@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
@@ -19,16 +20,8 @@ from buildprof.util.errors import InputError
 from buildprof.util.files import files_digest
 
 from ..index import GraphIndex
-from ..model import Model, copy_named, model_like, tensor_bytes
-from ..walk import (
-    all_graphs,
-    all_nodes,
-    all_tensors,
-    bodies_of,
-    given_names,
-    name_uniquely,
-    writes,
-)
+from ..model import Model, copy_named, graph_like, model_like, tensor_bytes
+from ..walk import all_graphs, all_nodes, all_tensors, bodies_of, given_names, name_uniquely, writes
 from .expansion_limits import expanded_size
 from .inline_weights import without_raw_data
 from .weights import check_external, inline, is_external, place
@@ -87,30 +80,25 @@ def read_model(path: Path, *, weights_home: Path | None = None, checked: bool = 
 
     weights = _large_weights(graph, has_data_files=bool(data_files))
     constants = {tensor.name for tensor in graph.initializer}
-    light = GraphProto(
-        name=graph.name or "main",
-        node=ordered,
-        initializer=[tensor for tensor in graph.initializer if tensor.name not in weights],
-        sparse_initializer=graph.sparse_initializer,
-        input=[value for value in graph.input if value.name not in constants],
-        output=graph.output,
-        value_info=graph.value_info,
-    )
-    for tensor in filter(is_external, all_tensors(light) if data_files else ()):
-        inline(tensor, source)
-    # Over 2 GiB, PyTorch names each attribute's tensor after its node, which would tell twins apart.
-    for node in all_nodes(light) if data_files else ():
-        for attribute in (it for it in node.attribute if it.t.name and node.op_type != "Constant"):
-            attribute.t.ClearField("name")
+    small = [tensor for tensor in graph.initializer if tensor.name not in weights]
+    inputs = [value for value in graph.input if value.name not in constants]
+    light = graph_like(graph, name=graph.name or "main", node=ordered, initializer=small, input=inputs)
+    if data_files:
+        for tensor in filter(is_external, all_tensors(light)):
+            inline(tensor, source)
+        # Over 2 GiB, PyTorch names each attribute's tensor after its node, which would tell twins apart.
+        for node in all_nodes(light):
+            for attribute in (it for it in node.attribute if it.t.name and node.op_type != "Constant"):
+                attribute.t.ClearField("name")
     model = Model(model_like(original, light), weights, source, "", origins, has_data_files=bool(data_files))
     return model, [path, *data_files]
 
 
-def with_weights_of(source: Path, proto: ModelProto) -> Model:
+def with_weights_of(source: Path, graph: Path) -> Model:
     """A graph that was made from the model in `source`, which has been loaded and checked before."""
     original, places = _parse(source)
     _point_into_the_file(original.graph, places, source)
-    return Model(proto, _large_weights(original.graph), source, "", {})
+    return Model(onnx.load(graph), _large_weights(original.graph), source, "", {})
 
 
 def graph_digest(model: Model) -> str:

@@ -17,7 +17,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from buildprof.util.errors import InputError
 from buildprof.util.files import files_digest, replacing, write_bytes
 
-from ..model import Model, copy_named, copy_of, tensor_bytes
+from ..model import Model, copy_of, tensor_bytes
 from .inline_weights import with_raw_data
 
 _CHUNK_BYTES = 1 << 20
@@ -72,12 +72,18 @@ def check_external(tensor: TensorProto, model_path: Path) -> Extent:
     return extent
 
 
-def inline(tensor: TensorProto, model_path: Path) -> None:
-    """Bring a tensor's external data into the tensor itself."""
+def raw_bytes(tensor: TensorProto, model_path: Path) -> bytes:
+    if not is_external(tensor):
+        return tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
     extent = extent_of(tensor, model_path)
     with extent.path.open("rb") as file:
         file.seek(extent.offset)
-        tensor.raw_data = file.read(extent.length)
+        return file.read(extent.length)
+
+
+def inline(tensor: TensorProto, model_path: Path) -> None:
+    """Bring a tensor's external data into the tensor itself."""
+    tensor.raw_data = raw_bytes(tensor, model_path)
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
 
@@ -87,7 +93,7 @@ def array_of(tensor: TensorProto, model_path: Path) -> NDArray[Any]:
         return numpy_helper.to_array(tensor)
     extent, dtype = extent_of(tensor, model_path), helper.tensor_dtype_to_np_dtype(tensor.data_type)
     if extent.length != math.prod(tensor.dims) * dtype.itemsize:  # several values to a byte
-        inline(packed := copy_named(tensor, tensor.name), model_path)
+        inline(packed := copy_of(tensor), model_path)
         return numpy_helper.to_array(packed)
     return np.memmap(extent.path, dtype, "r", extent.offset, tuple(tensor.dims))
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 from onnx import NodeProto
 
+from ..resize_matrix import resize_matrix
 from .draft import CannotMend, Draft, Replacement, check_table, operand, setting
 
 
@@ -20,7 +18,8 @@ def mend(node: NodeProto, draft: Draft) -> Replacement:
         raise CannotMend("it resizes integers")
     for axis, (after, scale) in _changes(node, draft).items():
         check_table((before := draft.fixed(x, axis)) * after, "its matrix")
-        matrix = _filter(node, _centres(node, before, after, scale), before, scale)
+        if (matrix := resize_matrix(node, before, after, scale)) is None:
+            raise CannotMend(f"its coordinates are {setting(node, 'coordinate_transformation_mode')}")
         if axis == draft.rank(x) - 2:
             x = draft.add("MatMul", draft.like(matrix, x), x)
         else:
@@ -45,33 +44,3 @@ def _changes(node: NodeProto, draft: Draft) -> dict[int, tuple[int, float]]:
     if not all(isinstance(it, int) for it in new.values()):
         raise CannotMend("the size that it gives varies")
     return {at: (it, it / draft.fixed(x, at)) for at, it in new.items()}
-
-
-def _centres(node: NodeProto, before: int, after: int, scale: float) -> NDArray[Any]:
-    steps = np.arange(after, dtype=np.float64)
-    centred = (steps + 0.5) / scale - 0.5
-    modes = {
-        "half_pixel": centred,
-        "half_pixel_symmetric": centred + before / 2 * (1 - after / (scale * before)),
-        "pytorch_half_pixel": centred if after > 1 else steps,
-        "asymmetric": steps / scale,
-        "align_corners": steps * (before - 1) / max(after - 1, 1),
-    }
-    if (mode := setting(node, "coordinate_transformation_mode", "half_pixel")) not in modes:
-        raise CannotMend(f"its coordinates are {mode}")
-    return modes[mode]
-
-
-def _filter(node: NodeProto, centres: NDArray[Any], before: int, scale: float) -> NDArray[Any]:
-    reach, a = int(2 / min(scale, 1)) + 2, setting(node, "cubic_coeff_a", -0.75)
-    taps = np.floor(centres).astype(int)[:, None] + np.arange(-reach, reach + 1)
-    d = abs(taps - centres[:, None]) * min(scale, 1)
-    if setting(node, "mode") == "cubic":
-        weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4) * (d < 2))
-    else:
-        weights = np.maximum(0, 1 - d)
-    if setting(node, "exclude_outside"):
-        weights = weights * ((taps >= 0) & (taps < before))
-    matrix = np.zeros((len(centres), before))
-    np.add.at(matrix, (np.arange(len(centres))[:, None], taps.clip(0, before - 1)), weights / weights.sum(1)[:, None])
-    return matrix

@@ -7,12 +7,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import onnx.inliner
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, NodeProto, helper
 
 from buildprof.schema.shapes import Profile
 
 from ..model import Model, copy_of
-from ..walk import all_graphs, all_nodes, bodies_of, name_uniquely, prune, writes
+from ..shapes.tensor_table import drop_stale_shapes
+from ..walk import all_graphs, all_nodes, bodies_of, name_uniquely, prune, rewire, writes
 from .catalogue import KINDS, Kind
 from .draft import CannotMend, Draft, Replacement
 from .known_tensors import KnownTensors
@@ -50,9 +51,7 @@ class _GraphWalk:
         self._draft = Draft(model, self._known, self._visit)
         self._users = {it.name for it in all_nodes(model.proto.graph)}
         self._nodes: list[NodeProto] = []  # of the graph or body that is being written
-        self._at_work: list[
-            tuple[Kind, NodeProto]
-        ] = []  # each mend that has begun, with the user's node that it is for
+        self._at_work: list[tuple[Kind, NodeProto]] = []  # each mend that has begun, and the user's node for it
         self._made_by: dict[str, tuple[Kind, NodeProto]] = {}
         self._declined: dict[str, str] = {}
 
@@ -64,7 +63,8 @@ class _GraphWalk:
             replaced.setdefault(kind, {})[source.name] = source.op_type
         left = {self._source_of(it) for it in nodes}
         declined = {name: reason for name, reason in self._declined.items() if name in left}
-        _drop_what_is_stale(proto, nodes)
+        for graph in all_graphs(proto.graph):
+            drop_stale_shapes(graph)
         origins = {it.name: self._model.origins.get(name := self._source_of(it), (name,)) for it in proto.graph.node}
         return Mended(self._model.with_proto(proto, origins), replaced, declined)
 
@@ -87,10 +87,8 @@ class _GraphWalk:
             stated, writer = value.type.tensor_type.elem_type, self._known.writers.get(value.name)
             if writer and stated and self._draft.type_of(value.name) not in (0, stated):
                 inner = self._draft.fresh_name()
-                for names in (
-                    side for it in self._nodes for node in _with_inner(it) for side in (node.input, node.output)
-                ):
-                    names[:] = [inner if name == value.name else name for name in names]
+                for node in (node for it in self._nodes for node in _with_inner(it)):
+                    rewire(node, {value.name: inner})
                 self._nodes.append(helper.make_node("Cast", [inner], [value.name], inner, to=stated))
                 self._made_by[inner] = self._made_by.get(writer.name) or next(iter(self._made_by.values()))
 
@@ -98,9 +96,8 @@ class _GraphWalk:
         is_the_users = node.name in self._users
         source = node if is_the_users or not self._at_work else self._at_work[-1][1]
         for kind, mend in self._mends.items():
-            if (kind.ops and node.op_type not in kind.ops) or (
-                kind.only_if_refused and node.op_type not in self._refused
-            ):
+            is_of_its_kind = not kind.ops or node.op_type in kind.ops
+            if not is_of_its_kind or (kind.only_if_refused and node.op_type not in self._refused):
                 continue
             if kind.is_a_repair and not is_the_users and self._at_work and self._at_work[-1][0] is kind:
                 continue  # it has just written this node
@@ -136,12 +133,3 @@ class _GraphWalk:
 
 def _with_inner(node: NodeProto) -> list[NodeProto]:
     return [node, *(inner for body in bodies_of(node) for inner in all_nodes(body))]
-
-
-def _drop_what_is_stale(proto: ModelProto, nodes: Sequence[NodeProto]) -> None:
-    """Stated types may no longer hold. Only a plugin's are kept, since nothing else knows them."""
-    plugins = {name for it in nodes if not onnx.defs.has(it.op_type, it.domain) for name in it.output}
-    for graph in all_graphs(proto.graph):
-        kept = [it for it in graph.value_info if it.name in plugins]
-        graph.ClearField("value_info")
-        graph.value_info.extend(kept)

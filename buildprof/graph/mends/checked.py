@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Mapping
 
-import onnx
-
 from buildprof.util.subprocess_call import SubprocessFailed
 from buildprof.util.units import counted, listed
 
@@ -41,17 +39,12 @@ class MendedVariant(Variant):
         lines = []
         for kind, nodes in self.mended.replaced.items():
             names = listed([f"'{name}' ({op})" for name, op in nodes.items()], _MOST_NODES_NAMED)
-            advice = (
-                f" In the source: {kind.in_the_source[0].lower()}{kind.in_the_source[1:]}" if kind.in_the_source else ""
-            )
-            lines.append(f"{names}: {kind.did}.{advice}")
+            lines.append(f"{names}: {kind.did}.")
+            if advice := kind.in_the_source:
+                lines.append(f"In the source: {advice[0].lower()}{advice[1:]}")
         count = counted(len({name for nodes in self.mended.replaced.values() for name in nodes}), "node")
-        return " ".join(
-            filter(
-                None,
-                (f"TensorRT could not build the model as given, so buildprof replaced {count}.", *lines, self.caveat),
-            )
-        )
+        opening = f"TensorRT could not build the model as given, so buildprof replaced {count}."
+        return " ".join(filter(None, (opening, *lines, self.caveat)))
 
 
 def mended_variant(given: Variant, refused: Collection[str], pinned: Mapping[str, int]) -> MendedVariant:
@@ -78,13 +71,10 @@ def _differs_only_by_rounding(result: Mended, given: Variant) -> bool:
     if any(kind.loses_digits for kind in result.replaced):
         return False
     model, scratch = given.model, given.scratch
-    onnx.save(side_by_side(model, result.model), graph := scratch.folder / f"{result.model.digest[:16]}.pairs.onnx")
-    source = ModelFile(model.source)
-    inputs = [
-        it for it in given.inputs_to_compare_on(model, given.profiles, source, rests_on_proofs=True) if it.expected
-    ]
+    source, graph = ModelFile(model.source), scratch.graph_file(side_by_side(model, result.model))
+    inputs = given.inputs_to_compare_on(model, given.profiles, source, rests_on_proofs=True)
     try:
-        return scratch.call(pairs_match, source, graph, inputs, graph_tolerance(model))
+        return scratch.call(pairs_match, source, graph, [it for it in inputs if it.expected], graph_tolerance(model))
     except SubprocessFailed:
         return False
 
@@ -104,9 +94,8 @@ def _compare(variant: MendedVariant, model: Model, given: Variant) -> str:
     def compare_with(reference: Model) -> str:
         source = ModelFile(reference.source)
         inputs = given.inputs_to_compare_on(reference, given.profiles, source, rests_on_proofs=True)
-        return (
-            given.scratch.compare(source, [ModelFile(variant.model.source)], inputs, graph_tolerance(reference)) or ""
-        )
+        caveat = given.scratch.compare(source, [ModelFile(variant.model.source)], inputs, graph_tolerance(reference))
+        return caveat or ""
 
     try:
         return compare_with(model if model is given.model else _as_a_file(model, given))

@@ -11,10 +11,8 @@ from .draft import Draft, Replacement, check_table, setting
 
 
 def mend(node: NodeProto, draft: Draft) -> Replacement:
-    image, block = (
-        draft.value(node.input[1], "image shape").tolist(),
-        draft.value(node.input[2], "block shape").tolist(),
-    )
+    image = draft.value(node.input[1], "image shape").tolist()
+    block = draft.value(node.input[2], "block shape").tolist()
     rank = len(image)
     dilations, strides = (setting(node, name, [1] * rank) for name in ("dilations", "strides"))
     pads = setting(node, "pads", [0] * 2 * rank)

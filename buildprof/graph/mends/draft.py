@@ -32,7 +32,7 @@ class Draft:
         """`visit` takes each new node, which may need mending itself."""
         self.model, self.known, self.visit = model, known, visit
         self.opset = opset_of(model.proto)
-        self.outputs = {it.name for it in model.proto.graph.output}
+        self.outputs = {it.name for it in model.outputs}
         self.new_constants: list[TensorProto] = []
         self.stand_ins: dict[tuple[str, str], Any] = {}  # by a mend's own key and a tensor that TensorRT cannot hold
         self._names = (f"{NEW_NAMES}{model.digest[:6]}_{count}" for count in itertools.count())
@@ -86,11 +86,6 @@ class Draft:
         output = output or self.fresh_name()
         self.visit(helper.make_node(op_type, inputs, [output], self.fresh_name(), **attributes))
         return output
-
-    def add_several(self, op_type: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
-        outputs = [self.fresh_name() for _ in range(count)]
-        self.visit(helper.make_node(op_type, inputs, outputs, self.fresh_name(), **attributes))
-        return outputs
 
     def again(self, node: NodeProto, inputs: Sequence[str], **changed: Any) -> list[str]:
         """The same op on other inputs. An attribute that is changed to None is left out."""

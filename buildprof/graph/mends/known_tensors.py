@@ -14,8 +14,6 @@ from buildprof.schema.shapes import Profile
 from ..dataflow import Dataflow
 from ..model import Model
 from ..ops import constant_value, opset_of
-from ..shapes.profiles import profile_points
-from ..shapes.size_algebra import Algebra
 from ..shapes.size_proofs import Proof
 from ..walk import all_graphs, bodies_of, writes
 
@@ -24,14 +22,16 @@ class KnownTensors(Proof):
     """A tensor whose rank is unknown has no fact, but may have a type."""
 
     def __init__(self, model: Model, profiles: Sequence[Profile]) -> None:
-        super().__init__(Dataflow(model.with_proto(_without_nodes(model))), profiles, {})
-        self.algebra, self._opset = Algebra(len(profiles)), opset_of(model.proto)
-        self._add_inputs(Dataflow(model), profile_points(profiles))
+        super().__init__(Dataflow(model), profiles, {})
+        self._opset = opset_of(model.proto)
         values = (it for graph in all_graphs(model.proto.graph) for it in (*graph.value_info, *graph.output))
         self._stated = {it.name: it.type.tensor_type.elem_type for it in values}
         self.types = ChainMap({name: fact.elem_type for name, fact in self.facts.items() if fact})
         self.constants = ChainMap(dict(model.constants))
         self.writers = ChainMap[str, NodeProto]()
+
+    def _add_nodes(self, flow: Dataflow) -> None:
+        """They come one at a time, through `learn`."""
 
     def hold(self, name: str, tensor: TensorProto) -> None:
         self.constants[name], self.types[name], self.facts[name] = tensor, tensor.data_type, self._constant(tensor)
@@ -40,12 +40,12 @@ class KnownTensors(Proof):
         self.writers.update(dict.fromkeys(writes(node), node))
         held = self.constants.get(node.input[0]) if node.op_type == "Identity" else constant_value(node)
         if held is not None:
-            return self.hold(node.output[0], held)
+            self.hold(node.output[0], held)
+            return
         self._add(node, node.output[:], self.facts)
         for at, name in enumerate(node.output):
             if name:
                 self.types[name] = fact.elem_type if (fact := self.facts.get(name)) else self._type_alone(node, at)
-        return None
 
     def _type_alone(self, node: NodeProto, at: int) -> int:
         if bodies_of(node) or not onnx.defs.has(node.op_type, node.domain):
@@ -61,23 +61,14 @@ class KnownTensors(Proof):
     @contextlib.contextmanager
     def inside(self, body: GraphProto) -> Iterator[None]:
         """What is learnt in a body does not hold outside it, since the body may never run."""
-        outer = self.facts, self.types, self.constants, self.writers, self.algebra.always_runs
+        outer = self.facts, self.types, self.constants, self.writers
         self.facts = ChainMap(dict.fromkeys(it.name for it in body.input), self.facts)
         self.types = self.types.new_child({it.name: it.type.tensor_type.elem_type for it in body.input})
-        self.constants, self.writers, self.algebra.always_runs = (
-            self.constants.new_child(),
-            self.writers.new_child(),
-            False,
-        )
+        self.constants, self.writers = self.constants.new_child(), self.writers.new_child()
         for tensor in body.initializer:
             self.hold(tensor.name, tensor)
         try:
-            yield
+            with self.algebra.in_a_body():
+                yield
         finally:
-            self.facts, self.types, self.constants, self.writers, self.algebra.always_runs = outer
-
-
-def _without_nodes(model: Model) -> onnx.ModelProto:
-    return onnx.ModelProto(
-        opset_import=model.proto.opset_import, graph=GraphProto(initializer=model.proto.graph.initializer)
-    )
+            self.facts, self.types, self.constants, self.writers = outer

@@ -27,7 +27,7 @@ def mend(node: NodeProto, draft: Draft) -> Replacement:
     keys, found = draft.add("Max" if largest else "Min", x, draft.like(worst, x)), []
     for start in range(0, k, MOST_IN_A_TURN):
         count = draft.constant([min(MOST_IN_A_TURN, k - start)])
-        found.append(draft.add_several("TopK", 2, keys, count, axis=axis, largest=largest)[1])
+        found.append(draft.again(node, [keys, count], sorted=None)[1])
         marks = draft.add("Expand", draft.like(struck, x), draft.add("Shape", found[-1]))
         keys = draft.add("ScatterElements", keys, found[-1], marks, axis=axis)
     indices = draft.add("Concat", *found, axis=axis)

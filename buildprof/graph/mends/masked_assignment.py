@@ -7,6 +7,8 @@ from collections.abc import Hashable
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from ..ops import settings_of
+from ..walk import reachable
 from .draft import CannotMend, Draft, Replacement, operand, setting
 
 ELEMENTWISE = (
@@ -48,8 +50,7 @@ def origin(name: str, draft: Draft, depth: int = _DEEPEST_MASK) -> Hashable:
             return origin(source, draft, depth)
     if not (node and depth and node.op_type in ELEMENTWISE):
         return name
-    settings = tuple(it.SerializeToString() for it in node.attribute)
-    return node.op_type, settings, tuple(origin(it, draft, depth - 1) for it in node.input)
+    return node.op_type, settings_of(node), tuple(origin(it, draft, depth - 1) for it in node.input)
 
 
 def _everywhere(name: str, mask: str, rest: int, draft: Draft) -> str:
@@ -86,14 +87,8 @@ def _takes_the_first(node: NodeProto, draft: Draft) -> bool:
 
 
 def needs_nonzero(name: str, draft: Draft) -> bool:
-    pending, seen = [name], {name}
-    while pending:
-        if node := draft.writer(pending.pop()):
-            if node.op_type == "NonZero":
-                return True
-            pending += set(node.input) - seen
-            seen.update(node.input)
-    return False
+    behind = reachable([name], lambda it: node.input if (node := draft.writer(it)) else ())
+    return any(draft.writer(it, "NonZero") for it in behind)
 
 
 def _in_turn(updates: str, chosen: str, draft: Draft) -> str:

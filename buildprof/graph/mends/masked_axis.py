@@ -36,11 +36,8 @@ def mend(node: NodeProto, draft: Draft) -> Replacement:
             return name
         if inner and inner.op_type == "Gather" and (other := _mask_of(inner.input[1], draft)):
             is_lined_up = (setting(inner, "axis", 0) + 1 + rest) % draft.rank(inner.input[0]) == 0
-            if (
-                is_lined_up
-                and origin(other, draft) == origin(mask, draft)
-                and (is_one_row or draft.rank(inner.input[1]) == 1)
-            ):
+            is_alike = is_lined_up and origin(other, draft) == origin(mask, draft)
+            if is_alike and (is_one_row or draft.rank(inner.input[1]) == 1):
                 return under_the_mask(inner.input[0])
         if inner and inner.op_type in ELEMENTWISE and (inner.op_type != "Div" or draft.dtype(name).kind == "f"):
             return draft.again(inner, [it and everywhere(it) for it in inner.input])[0]

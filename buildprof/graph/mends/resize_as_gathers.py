@@ -40,10 +40,8 @@ def _along(node: NodeProto, x: str, axis: int, scale: str, draft: Draft) -> str:
     before = draft.cast(draft.size(x, axis), TensorProto.FLOAT)
     last, after = draft.add("Sub", before, number(1)), draft.add("Floor", draft.add("Mul", before, scale))
     steps = draft.add("Range", draft.constant(0), draft.cast(after, TensorProto.INT64), draft.constant(1))
-    steps, coordinates = (
-        draft.cast(steps, TensorProto.FLOAT),
-        setting(node, "coordinate_transformation_mode", "half_pixel"),
-    )
+    steps = draft.cast(steps, TensorProto.FLOAT)
+    coordinates = setting(node, "coordinate_transformation_mode", "half_pixel")
     if coordinates == "asymmetric":
         places = draft.add("Div", steps, scale)
     elif coordinates == "align_corners":

@@ -63,9 +63,8 @@ def _rows(hot: str, rows: str, reduction: str, pairs: float, width: float, draft
             raise
         check_table(pairs, _TABLE)  # only as a last resort: a MatMul spreads an infinite update to every place
         return draft.add("MatMul", draft.cast(hot, draft.type_of(rows)), rows)
-    return draft.add(
-        "Transpose", _reduced(hot, draft.add("Transpose", rows, perm=[1, 0]), reduction, draft), perm=[1, 0]
-    )
+    columns = _reduced(hot, draft.add("Transpose", rows, perm=[1, 0]), reduction, draft)
+    return draft.add("Transpose", columns, perm=[1, 0])
 
 
 def _by_rows(x: str, indices: str, updates: str, reduction: str, draft: Draft) -> str:

@@ -35,9 +35,8 @@ def mend(node: NodeProto, draft: Draft) -> Replacement:
     else:
         items = list(known)
         if op_type == "SequenceInsert":
-            items.insert(
-                draft.value(node.input[2], "position").item() if operand(node, 2) else len(items), node.input[1]
-            )
+            position = draft.value(node.input[2], "position").item() if operand(node, 2) else len(items)
+            items.insert(position, node.input[1])
         elif op_type == "SequenceErase":
             del items[draft.value(node.input[1], "position").item() if operand(node, 1) else -1]
     draft.stand_ins["list", node.output[0]] = items

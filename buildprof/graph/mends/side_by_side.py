@@ -16,7 +16,7 @@ from ..io.weights import ModelFile
 from ..model import Model, copy_of
 from ..reference.check_inputs import CheckInput, source_model
 from ..reference.onnxruntime_run import evaluate
-from ..walk import NEW_NAMES, prune, writes
+from ..walk import NEW_NAMES, prune, refill, writes
 
 _TWIN = f"{NEW_NAMES}mended_"
 _LARGER_VALUES = 0.9  # a quantile; the very largest may be a mask's
@@ -29,8 +29,7 @@ def side_by_side(original: Model, mended: Model) -> ModelProto:
     both = [name for node in new for name in writes(node) if name in own]
     for node in new:
         node.output[:] = [_TWIN + it if it in own else it for it in node.output]
-    proto.graph.ClearField("output")
-    proto.graph.output.extend(helper.make_empty_tensor_value_info(name) for it in both for name in (it, _TWIN + it))
+    refill(proto.graph.output, (helper.make_empty_tensor_value_info(name) for it in both for name in (it, _TWIN + it)))
     constants = {it.name: it for model in (original, mended) for it in model.proto.graph.initializer}
     prune(proto.graph, [*original.proto.graph.node, *new], constants.values())
     return proto

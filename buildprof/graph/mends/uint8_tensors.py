@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from onnx import NodeProto, TensorProto, numpy_helper
 
-from ..ops import quantizes
+from ..dataflow import SHAPE_READERS
+from ..ops import REARRANGING, quantizes
 from ..walk import bodies_of
 from .draft import CannotMend, Draft, Replacement, setting
 
@@ -13,13 +14,20 @@ _UINT8, _INT32, _FLOAT = TensorProto.UINT8, TensorProto.INT32, TensorProto.FLOAT
 _WRAPPING = ("Add", "Sub", "Mul")
 _IN_INTEGERS = (*_WRAPPING, "Div", "Mod")
 _GIVING_ITS_VALUES = (
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split", "Pad"),
+    *(*REARRANGING, "Slice", "Split", "Pad", "MaxPool", "TopK"),
     *("Concat", "Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Where", "Trilu", "Resize"),
     *("DepthToSpace", "SpaceToDepth", "ReverseSequence", "Min", "Max", "Clip", "Abs", "Sign", "ReduceMin", "ReduceMax"),
-    *("MaxPool", "TopK"),
 )
 _ONLY_READING = (
-    *("Shape", "Size", "ArgMax", "ArgMin", "NonZero", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
+    *SHAPE_READERS,
+    "ArgMax",
+    "ArgMin",
+    "NonZero",
+    "Equal",
+    "Less",
+    "Greater",
+    "LessOrEqual",
+    "GreaterOrEqual",
 )
 
 

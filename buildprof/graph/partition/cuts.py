@@ -12,14 +12,11 @@ import numpy as np
 from onnx import TensorProto
 
 from ..dataflow import Dataflow, tensors_read_as_shapes
-from ..ops import quantizes
+from ..ops import STRUCTURAL_TYPES, quantizes
 from ..shapes.tensor_table import Tensor, TensorTable
 from ..structure.repeats import Repeat, find_repeats
 
-_BINDABLE_TYPES = (
-    *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16),
-    *(TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL),
-)
+_BINDABLE_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, *STRUCTURAL_TYPES)
 MOST_DIMENSIONS = 8
 _LARGEST_SHAPE_TENSOR = 64  # elements
 # What makes a cut worse, in units of one more tensor crossing it.
@@ -49,9 +46,9 @@ class CutPlanner:
                 width, size = 1.0, math.prod(table.tensors[name].shapes[1])
             changes[:, first + 1] += (width, size, barred, not measured)
             changes[:, last + 1] -= (width, size, barred, not measured)
-        self.width, elements, barriers, tensors = np.cumsum(changes, axis=1)[:, : self.size + 1]
+        widths, elements, barriers, tensors = np.cumsum(changes, axis=1)[:, : self.size + 1]
         of_the_bytes = _COST_OF_DOUBLING_THE_BYTES * np.log2(np.maximum(elements, 1))
-        self._narrowness = self.width + of_the_bytes
+        self._narrowness = widths + of_the_bytes
         self.traffic = tensors + of_the_bytes  # for pieces that take every shape from their own inputs
         self.allowed = barriers < 0.5
 
@@ -112,9 +109,8 @@ class CutPlanner:
             share = (stop - begin) / left
             # However narrow a far place is, cutting there would hardly make the piece smaller.
             near = max(begin, int(begin + share * (1 - _REACH))), min(stop, math.ceil(begin + share * (1 + _REACH)))
-            cut = self.best_near(begin + share, share, *near, avoid) or self.best_near(
-                begin + share, share, begin, stop, avoid
-            )
+            target = begin + share
+            cut = self.best_near(target, share, *near, avoid) or self.best_near(target, share, begin, stop, avoid)
             if cut is None:
                 break
             cuts.append(cut)

@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import helper
 
 from buildprof.schema.shapes import ShapeRange
 from buildprof.trt_worker.run import load_arrays
@@ -39,20 +37,16 @@ def sizes_from_data(variant: Variant) -> list[str]:
     flow, tensors = variant.flow, _table_of(variant).tensors
 
     def values_in(name: str) -> float:
-        is_whole = (
-            name in tensors
-            and tensors[name].fixed
-            and len(tensors[name].dims) < 2
-            and tensors[name].elem_type in WHOLE_NUMBERS
-        )
-        return math.prod(tensors[name].shapes[0]) if is_whole else math.inf
+        tensor = tensors.get(name)
+        if tensor and tensor.fixed and len(tensor.dims) < 2 and tensor.elem_type in WHOLE_NUMBERS:
+            return math.prod(tensor.shapes[0])
+        return math.inf
 
     def sources(name: str) -> Iterator[str]:
         node = flow.data_nodes[flow.position[name]]
         operands = [it for it in node.input if it in flow.data]
-        if node.op_type in _ON_SIZES and all(
-            it in flow.position and values_in(it) <= MOST_DIMENSIONS for it in operands
-        ):
+        are_sizes = all(it in flow.position and values_in(it) <= MOST_DIMENSIONS for it in operands)
+        if node.op_type in _ON_SIZES and are_sizes:
             yield from (source for it in operands for source in sources(it))
         elif values_in(name) == 1:
             yield name
@@ -72,19 +66,14 @@ def sizes_seen(variant: Variant, sizes: Sequence[str], examples: Sequence[Arrays
         sample_inputs(model, it.shapes, plain=True) for it in check_points(model, variant.profiles) if not it.odd
     )
     files = [saved_inputs(it, scratch.folder) for it in examples or made_up]
-    proto = copy_of(model.proto)
-    proto.graph.ClearField("output")
-    proto.graph.output.extend(map(helper.make_empty_tensor_value_info, sizes))
-    prune(proto.graph, model.proto.graph.node, model.proto.graph.initializer)
-    onnx.save(proto, graph := files[0].with_name("sizes.onnx"))
     try:
-        return scratch.call(_evaluated, model.source, graph, files)
+        return scratch.call(_evaluated, model.source, scratch.graph_file(model.computing(sizes).proto), files)
     except SubprocessFailed as problem:
         raise TransformError(f"working out its sizes in onnxruntime {problem}") from None
 
 
 def _evaluated(source: Path, graph: Path, inputs: list[Path]) -> dict[str, list[int]]:
-    runs = evaluate(with_weights_of(source, onnx.load(graph)), [load_arrays(str(it)) for it in inputs])
+    runs = evaluate(with_weights_of(source, graph), [load_arrays(str(it)) for it in inputs])
     return {name: [run[name].item() for run in runs] for name in runs[0]}
 
 
@@ -96,7 +85,8 @@ def cut_at_sizes(variant: Variant, sizes: Mapping[str, Bounds]) -> tuple[Variant
     early = {node.name for node, _ in live_nodes(proto.graph.node, sizes)}
     prune(proto.graph, sorted(proto.graph.node, key=lambda it: it.name not in early), list(proto.graph.initializer))
     cut = variant.reordered(flow := Dataflow(variant.model.with_proto(proto)), table)
-    spans = range(at := max(map(flow.position.__getitem__, sizes)) + 1), range(at, len(flow))
+    at = max(flow.position[name] for name in sizes) + 1
+    spans = range(at), range(at, len(flow))
     if unknown := [it for it in flow.crossing(at) if it not in sizes and not cut.planner.can_cross(it)]:
         raise TransformError(f"'{unknown[0]}' could not go from one engine to the next")
     first, second = cut.extractor.chain(spans)

@@ -7,16 +7,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from buildprof.schema.shapes import Profile, ShapeRange
 
 from ..dataflow import Dataflow
 from ..index import GraphIndex
-from ..model import Dim, Model, copy_of, dims_of, model_like
+from ..model import Dim, Model, copy_of, dims_of, unnamed
+from ..ops import asked_axes
 from ..shapes.tensor_table import Tensor, TensorTable
 from ..structure.fingerprints import is_wide_concat
-from ..walk import reads, writes
+from ..walk import reads, refill, writes
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def with_concats_trimmed(subgraph: Subgraph) -> Subgraph:
             node.inputs, node.outputs[0].shape = computed, None
     trimmed = surgeon.export_onnx(graph.cleanup(remove_unused_graph_inputs=True), do_type_check=False).graph
     profiles = tuple({it.name: profile[it.name] for it in trimmed.input} for profile in subgraph.profiles)
-    return Subgraph(subgraph.model.with_proto(model_like(subgraph.model.proto, trimmed)), profiles)
+    return Subgraph(subgraph.model.with_graph(trimmed), profiles)
 
 
 def with_entry_casts(subgraph: Subgraph) -> Subgraph:
@@ -64,39 +65,23 @@ def with_entry_casts(subgraph: Subgraph) -> Subgraph:
                 node.input[:] = [entry if name == value.name else name for name in node.input]
     if entries:
         graph.initializer.append(numpy_helper.from_array(np.array(True), always))
-    nodes = [*entries, *graph.node]
-    graph.ClearField("node")
-    graph.node.extend(nodes)
+    refill(graph.node, [*entries, *graph.node])
     return Subgraph(subgraph.model.with_proto(proto), subgraph.profiles)
 
 
 def with_bridges(subgraph: Subgraph, sources: Mapping[str, str]) -> Subgraph:
     """Each input in `sources` is fed by that tensor instead, which need then be no output."""
-    proto = copy_of(subgraph.model.proto)
-    graph = proto.graph
+    graph = subgraph.model.proto.graph
     known = subgraph.model.index.writers.keys() | {it.name for it in graph.input}
     bridged = {it.name: sources[it.name] for it in graph.input if sources.get(it.name) in known}
     bridges = [helper.make_node("Identity", [old], [new], f"{new}_bridge") for new, old in bridged.items()]
-    kept = {
-        "node": GraphIndex([*graph.node, *bridges]).running_order(),
-        "input": [it for it in graph.input if it.name not in bridged],
-        "output": [it for it in graph.output if it.name not in bridged.values()],
-    }
-    for field, values in kept.items():
-        graph.ClearField(field)
-        getattr(graph, field).extend(values)
+    model = subgraph.model.with_parts(
+        node=GraphIndex([*graph.node, *bridges]).running_order(),
+        input=[it for it in graph.input if it.name not in bridged],
+        output=[it for it in graph.output if it.name not in bridged.values()],
+    )
     profiles = tuple({name: it for name, it in profile.items() if name not in bridged} for profile in subgraph.profiles)
-    return Subgraph(subgraph.model.with_proto(proto), profiles)
-
-
-def with_tensors_renamed(model: Model, names: Mapping[str, str]) -> Model:
-    """For a model with no If or Loop."""
-    proto = copy_of(model.proto)
-    for value in (*proto.graph.input, *proto.graph.output):
-        value.name = names.get(value.name, value.name)
-    for node in proto.graph.node:
-        node.input[:], node.output[:] = ([names.get(it, it) for it in side] for side in (node.input, node.output))
-    return model.with_proto(proto)
+    return Subgraph(model, profiles)
 
 
 class Extractor:
@@ -172,9 +157,8 @@ class Extractor:
             elif name in self._inputs or name in flow.position:
                 incoming[name] = None
 
-        inputs = [name for name in self._inputs if name in incoming] + sorted(
-            {*incoming, *shapes} - self._inputs.keys()
-        )
+        inputs = [name for name in self._inputs if name in incoming]
+        inputs += sorted({*incoming, *shapes} - self._inputs.keys())
         source = flow.model.proto.graph
         graph = GraphProto(
             name=source.name,
@@ -188,7 +172,7 @@ class Extractor:
             {name: profile.get(name) or self._range(name, shapes.get(name), index) for name in inputs}
             for index, profile in enumerate(self._profiles)
         )
-        return Subgraph(flow.model.with_proto(model_like(flow.model.proto, graph)), profiles)
+        return Subgraph(flow.model.with_graph(graph), profiles)
 
     def _range(self, name: str, values: Tensor | None, profile: int) -> ShapeRange:
         if values:
@@ -197,10 +181,9 @@ class Extractor:
 
     def _shape_values(self, shape: str, measured: str) -> Tensor:
         """What a Shape or Size node gives in each sample."""
-        node: NodeProto = self._flow.shape_nodes[shape]
-        limits = {attribute.name: attribute.i for attribute in node.attribute}
-        tensor, asked = self._tensors[measured], slice(limits.get("start", 0), limits.get("end"))
+        node, tensor = self._flow.shape_nodes[shape], self._tensors[measured]
         if node.op_type == "Shape":
+            asked = asked_axes(node)
             return Tensor(TensorProto.INT64, tuple(dims[asked] for dims in tensor.shapes), tensor.dims[asked])
         counts = tuple((math.prod(dims),) for dims in tensor.shapes)
         return Tensor(TensorProto.INT64, counts, counts[0] if tensor.fixed else (shape,))
@@ -215,7 +198,7 @@ class Extractor:
         """Of an input of a subgraph, with the sizes that never vary as numbers. Equal names mean equal sizes."""
         if value.name in self._tensors:
             return self._dims(value.name)
-        return [dim if isinstance(dim, int) else None for dim in dims_of(value) or ()]
+        return [*unnamed(dims_of(value) or ())]
 
     def _declare(self, name: str) -> ValueInfoProto:
         if name not in self._tensors and name not in self._flow.shapes_taken:  # only ever a probe's output

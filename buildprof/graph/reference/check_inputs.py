@@ -84,7 +84,7 @@ def _usability(result: Arrays | Exception) -> int:
 
 def _with_result(shapes: dict[str, Dims], inputs: Path, result: Arrays | Exception, *, made_up: bool) -> CheckInput:
     if isinstance(result, Exception):
-        on_what = " on made-up inputs" * made_up
+        on_what = " on made-up inputs" if made_up else ""
         return CheckInput(shapes, inputs, None, f"onnxruntime cannot run the model{on_what} ({brief(result)})", made_up)
     if _usability(result) == _NOTHING_FINITE:
         problem = "the model's own outputs are all NaN or infinite on these inputs"

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from buildprof.schema.shapes import Dims, Profile
 
-from ..model import NO_NAMES, Model, dims_of
+from ..model import Model, dims_of, is_symbol
 from ..shapes.kv_cache import Axis, masks_over_all_tokens, past_axes, tokens_axis
 
 _Bounds = tuple[int, ...]
@@ -40,7 +40,7 @@ def _odd_shapes(model: Model, profile: Profile) -> list[dict[str, Dims]]:
 
     def by_name(axis: Axis, bounds: _Bounds) -> Hashable:
         name = names[axis[0]][axis[1]] if names.get(axis[0]) else None
-        return name if isinstance(name, str) and name not in NO_NAMES else axis
+        return name if is_symbol(name) else axis
 
     points = (
         _spread(profile, lambda axis, bounds: bounds, 1),
@@ -68,11 +68,8 @@ def _spread(profile: Profile, group_of: Callable[[Axis, _Bounds], Hashable], ord
 def _odd_size(bounds: _Bounds, taken: set[int]) -> int:
     """Near min and below opt if there is room, which is quicker to run. If possible not 1, which broadcasts."""
     low, opt, high = bounds
-    aim = (
-        min((low + opt) // 2, low + _ABOVE_A_SMALL_OPT)
-        if opt - low > _ABOVE_A_SMALL_OPT // 2
-        else opt + _ABOVE_A_SMALL_OPT
-    )
+    has_room = opt - low > _ABOVE_A_SMALL_OPT // 2
+    aim = min((low + opt) // 2, low + _ABOVE_A_SMALL_OPT) if has_room else opt + _ABOVE_A_SMALL_OPT
     aim, reach = min(aim, high), 2 * len(taken) + 4
     near = range(max(low, aim - reach), min(high, aim + reach) + 1)
     return min(near, key=lambda size: (size < 2, size in taken, size in bounds, size % 2 == 0, abs(size - aim)))

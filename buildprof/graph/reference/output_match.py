@@ -56,9 +56,8 @@ def finite_masks(outputs: Arrays) -> list[NDArray[Any]]:
 def _median_size(values: NDArray[Any]) -> float:
     """A value near zero is judged by this. The largest would not do: it may be a mask's -1e9, and excuse anything."""
     values = values.reshape(-1)
-    values = (
-        values if values.size <= _MOST_VALUES_SORTED else np.random.default_rng(0).choice(values, _MOST_VALUES_SORTED)
-    )
+    if values.size > _MOST_VALUES_SORTED:
+        values = np.random.default_rng(0).choice(values, _MOST_VALUES_SORTED)
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     return float(np.median(sizes.astype(np.result_type(sizes, np.float32)))) if sizes.size else 0.0
 

@@ -13,18 +13,29 @@ from buildprof.trt_worker.run import load_arrays
 
 from ..model import Model, copy_of
 from ..ops import PRODUCTS
-from ..walk import NEW_NAMES, all_graphs
+from ..walk import NEW_NAMES, all_graphs, refill
 from .check_inputs import CheckInput
 from .onnxruntime_run import run_each
 from .wider_types import rounded
 
 Measure = Callable[[NDArray[Any], NDArray[Any]], float]
 _SHAKES, _BEYOND_CHANCE = 3, 4
+_ONLY_MOVE = (
+    "Constant",
+    "Identity",
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Expand",
+    "Slice",
+    "Concat",
+    "Split",
+)
 
 
-def with_results_changed(model: Model, change: Callable[[NodeProto, str, str], Sequence[NodeProto]]) -> Model:
+def _with_results_changed(model: Model, change: Callable[[NodeProto, str, str], Sequence[NodeProto]]) -> Model:
     """`change` gives the nodes that make a node's output from its raw result, or none to leave it."""
-    proto = copy_of(model.proto)
 
     def changed(node: NodeProto) -> Iterator[NodeProto]:
         after: list[NodeProto] = []
@@ -34,10 +45,9 @@ def with_results_changed(model: Model, change: Callable[[NodeProto, str, str], S
                 after += nodes
         yield from (node, *after)
 
+    proto = copy_of(model.proto)
     for graph in reversed(list(all_graphs(proto.graph))):  # bodies first, since their nodes are copied with them
-        nodes = [it for node in graph.node for it in changed(node)]
-        graph.ClearField("node")
-        graph.node.extend(nodes)
+        refill(graph.node, (it for node in graph.node for it in changed(node)))
     return model.with_proto(proto)
 
 
@@ -46,14 +56,9 @@ def in_16_bits(model: Model) -> Model:
     graphs = all_graphs(onnx.shape_inference.infer_shapes(model.with_weights_as_inputs()).graph)
     values = (value for graph in graphs for value in (*graph.value_info, *graph.output))
     halves = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT16}
-    return with_results_changed(
+    return _with_results_changed(
         model, lambda node, raw, name: rounded(raw, name) if name in halves and node.op_type not in _ONLY_MOVE else ()
     )
-
-
-_ONLY_MOVE = frozenset(
-    ("Constant", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Slice", "Concat", "Split"),
-)
 
 
 def explained_by_rounding(
@@ -71,6 +76,6 @@ def explained_by_rounding(
         return noise, helper.make_node("Mul", [raw, noise.output[0]], [name])
 
     feeds, expected = load_arrays(str(given.inputs)), load_arrays(str(given.expected))
-    runs = [it for it in run_each(with_results_changed(model, shake), [feeds] * _SHAKES) if isinstance(it, dict)]
+    runs = [it for it in run_each(_with_results_changed(model, shake), [feeds] * _SHAKES) if isinstance(it, dict)]
     moved = {name: max((measure(expected[name], run[name]) for run in runs), default=0.0) for name in errors}
     return {name for name, error in errors.items() if error <= _BEYOND_CHANCE * moved[name]}

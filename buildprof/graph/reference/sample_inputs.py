@@ -10,27 +10,26 @@ from typing import Any
 import numpy as np
 import onnx.inliner
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, helper
+from onnx import NodeProto, helper
 
 from buildprof.schema.shapes import Dims
 
 from ..dataflow import shape_inputs
-from ..model import Model, dims_of, model_like
-from ..ops import WHOLE_NUMBERS, constant_value
+from ..model import Model, dims_of
+from ..ops import REARRANGING, WHOLE_NUMBERS, constant_value
 from ..shapes.propagation import known_tensor
 from ..shapes.shape_inference import shapes_at
-from ..walk import all_graphs, all_nodes, live_nodes, reads
+from ..walk import all_graphs, all_nodes
 from .onnxruntime_run import Arrays
 
 Sampler = Callable[[Mapping[str, Dims], bool], Arrays]
 # Nothing in a graph tells a mask from any other integer, or positions from tokens, so these go by convention.
-_MASK, _PADDING, _POSITIONS, _PAST = (
-    re.compile(words, re.IGNORECASE) for words in ("mask", "padding", r"position|(?<![a-z])pos(?![a-z])", "past")
-)
+_MASK, _PADDING, _PAST = (re.compile(word, re.IGNORECASE) for word in ("mask", "padding", "past"))
+_POSITIONS = re.compile(r"position|(?<![a-z])pos(?![a-z])", re.IGNORECASE)
 # By op, the inputs whose values come out again unchanged; None for all.
 _PASSED_ON: dict[str, tuple[int, ...] | None] = {
-    **dict.fromkeys(("Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"), (0,)),
-    **dict.fromkeys(("Expand", "Tile", "Slice", "Split", "Pad", "Clip", "Gather", "GatherElements", "GatherND"), (0,)),
+    **dict.fromkeys((*REARRANGING, "Cast", "CastLike"), (0,)),
+    **dict.fromkeys(("Slice", "Split", "Pad", "Clip", "Gather", "GatherElements", "GatherND"), (0,)),
     **dict.fromkeys(("Concat", "Min", "Max")),
     "Where": (1, 2),
 }
@@ -101,8 +100,9 @@ def _becomes_whole(model: Model, name: str) -> bool:
 
 def _mask(dims: Dims, *, padded: bool) -> NDArray[Any]:
     """Padded at the end: hiding the start would leave a causal row with nothing to attend to, which gives NaN."""
-    seen = np.arange(dims[-1]) < dims[-1] - padded * ((dims[-1] + 2) // 4) if dims else np.array(True)
-    return np.broadcast_to(seen, dims)
+    if not dims or not padded:
+        return np.ones(dims, bool)
+    return np.broadcast_to(np.arange(dims[-1]) < dims[-1] - (dims[-1] + 2) // 4, dims)
 
 
 def _positions(dims: Dims, past: int, limit: int | None) -> NDArray[Any]:
@@ -173,10 +173,5 @@ def _computed_dims(model: Model, shapes: Mapping[str, Dims], tables: set[str]) -
     """Of tables that are dequantized, or cut to the sequence's length, before they are read."""
     if not tables:
         return {}
-    source = model.proto.graph
-    nodes = [node for node, _ in live_nodes(source.node, tables)]
-    read = tables.union(*map(reads, nodes))
-    kept = [it for it in source.initializer if it.name in read]
-    needed = GraphProto(node=nodes, initializer=kept, input=source.input)
-    facts = shapes_at(model.with_proto(model_like(model.proto, needed)), [shapes])
+    facts = shapes_at(model.computing(tables), [shapes])
     return {it: known.dims for it in tables if it in facts and (known := facts[it][0]) and known.dims is not None}

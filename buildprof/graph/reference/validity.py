@@ -6,9 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from buildprof.schema.shapes import Profile
+from buildprof.trt_worker.run import load_arrays
 from buildprof.util.subprocess_call import SubprocessFailed
 
 from ..dataflow import Dataflow
@@ -17,7 +16,7 @@ from ..io.weights import ModelFile
 from ..model import Model
 from ..variant import Variant
 from ..walk import bodies_of, reads
-from .check_inputs import source_model
+from .check_inputs import saved_inputs, source_model
 from .onnxruntime_run import Feeds, brief, evaluate
 from .sample_inputs import sample_inputs
 
@@ -41,9 +40,7 @@ def why_onnxruntime_rejects(variant: Variant, inputs: Sequence[Feeds] = ()) -> s
     scratch, model = variant.scratch, variant.model
     if may_never_end(model):
         return ""
-    files = [scratch.folder / f"validity-{number}.npz" for number in range(len(inputs))]
-    for file, feeds in zip(files, inputs, strict=True):
-        np.savez(file, *(feeds[value.name] for value in model.inputs))
+    files = [saved_inputs({it.name: feeds[it.name] for it in model.inputs}, scratch.folder) for feeds in inputs]
     try:
         seconds = min(_MOST_SECONDS, scratch.seconds_left)
         return scratch.subproc.call(seconds, _error, model.source, variant.profiles[0], files)
@@ -54,15 +51,10 @@ def why_onnxruntime_rejects(variant: Variant, inputs: Sequence[Feeds] = ()) -> s
 def _error(source: Path, profile: Profile, inputs: list[Path]) -> str:
     model = source_model(ModelFile(source))
     if inputs:
-        errors = [_error_on(model, _read(file, model)) for file in inputs]
+        errors = [_error_on(model, load_arrays(str(file))) for file in inputs]
         return brief(errors[0]) if errors[0] and all(errors) else ""
     error = _error_on(model, sample_inputs(model, {name: shape.opt for name, shape in profile.items()}, plain=True))
     return brief(error) if error and _holds_for_any_values(str(error), model) else ""
-
-
-def _read(file: Path, model: Model) -> Feeds:
-    with np.load(file) as arrays:
-        return {value.name: arrays[f"arr_{index}"] for index, value in enumerate(model.inputs)}
 
 
 def _error_on(model: Model, feeds: Feeds) -> Exception | None:

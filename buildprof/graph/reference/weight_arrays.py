@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx.parser
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
@@ -18,14 +19,12 @@ _CHUNK_VALUES = 1 << 20
 
 def weight_array(weight: TensorProto, model_path: Path) -> NDArray[Any]:
     """It is read, not mapped: in a sandbox, a fault for each page costs several times as much as a copy."""
-    if not is_external(weight):
-        return widened_array(array_of(weight, model_path), weight.data_type)
-    extent, dtype = extent_of(weight, model_path), helper.tensor_dtype_to_np_dtype(weight.data_type)
+    dtype = helper.tensor_dtype_to_np_dtype(weight.data_type)
     is_narrow = weight.data_type in (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-    if not is_narrow and dtype.isbuiltin != 1:
+    if not is_external(weight) or (not is_narrow and dtype.isbuiltin != 1):
         return widened_array(array_of(weight, model_path), weight.data_type)
-    array = np.empty(tuple(weight.dims), np.float32 if is_narrow else dtype)
-    values, narrow = array.reshape(-1), np.empty(_CHUNK_VALUES * is_narrow, dtype)
+    extent, array = extent_of(weight, model_path), np.empty(tuple(weight.dims), np.float32 if is_narrow else dtype)
+    values, narrow = array.reshape(-1), np.empty(_CHUNK_VALUES if is_narrow else 0, dtype)
     with extent.path.open("rb") as file:
         file.seek(extent.offset)
         for start in range(0, values.size, _CHUNK_VALUES):
@@ -45,12 +44,10 @@ def _widening() -> Any:
     """onnxruntime uses the processor's own instruction for it, which numpy does not."""
     import onnxruntime
 
-    narrow = helper.make_tensor_value_info("narrow", TensorProto.FLOAT16, [None])
-    wide = helper.make_tensor_value_info("wide", TensorProto.FLOAT, [None])
-    graph = helper.make_graph(
-        [helper.make_node("Cast", ["narrow"], ["wide"], to=TensorProto.FLOAT)], "cast", [narrow], [wide]
-    )
-    model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
+    model = onnx.parser.parse_model("""
+        <ir_version: 7, opset_import: ["": 13]>
+        cast (float16[n] narrow) => (float[n] wide) { wide = Cast<to = 1>(narrow) }
+    """)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])

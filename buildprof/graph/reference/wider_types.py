@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from ..dataflow import SHAPE_READERS
-from ..walk import NEW_NAMES, all_graphs, all_nodes
+from ..walk import NEW_NAMES, all_graphs, all_nodes, refill
 
 _WIDER_NAMES = {
     "FLOAT16": "FLOAT",
@@ -46,9 +46,7 @@ def widened_array(array: NDArray[Any], elem_type: int) -> NDArray[Any]:
 def widen(model: ModelProto) -> None:
     """In place. Data is no longer rounded, so two forms of a model differ only where their arithmetic does."""
     if any(node.op_type == "Cast" and _narrows(node) for node in model.graph.node):
-        nodes = list(_with_scalars_rounded(model.graph))
-        model.graph.ClearField("node")
-        model.graph.node.extend(nodes)
+        refill(model.graph.node, _with_scalars_rounded(model.graph))
     for graph in all_graphs(model.graph):
         for value in (*graph.input, *graph.output, *graph.value_info):
             _widen_type(value.type)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from buildprof.schema.cures import AppliedRewrite
 
-from ..model import copy_of
 from ..partition.subgraphs import Subgraph
 from ..structure.fingerprints import LEAD_IN
 from ..variant import Piece, Variant
@@ -28,10 +27,8 @@ class Rewritten:
         subgraph, edit = self._source.subgraph(positions), self._edit
         gone = {name for node in edit.removed.values() for name in node.output}
         gone.difference_update(name for node in edit.added for name in node.output)
-        proto = copy_of(subgraph.model.proto)
-        proto.graph.ClearField("output")
-        proto.graph.output.extend(value for value in subgraph.model.proto.graph.output if value.name not in gone)
-        return Subgraph(subgraph.model.with_proto(proto), subgraph.profiles)
+        outputs = [value for value in subgraph.model.outputs if value.name not in gone]
+        return Subgraph(subgraph.model.with_parts(output=outputs), subgraph.profiles)
 
     def _edited(self, subgraph: Subgraph, *, convert: bool = True) -> Piece:
         return self._source.written(Subgraph(self._edit.applied_to(subgraph.model), subgraph.profiles), convert=convert)

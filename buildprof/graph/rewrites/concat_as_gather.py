@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
+from ..ops import attribute_of
 from ..structure.fingerprints import is_wide_concat
-from .region import Edit, Region, attributes_of
-
-_Parts = dict[str, tuple[str, list[int]]]
+from .region import Edit, Region
 
 
 def rewrite(region: Region) -> Edit:
@@ -16,7 +15,7 @@ def rewrite(region: Region) -> Edit:
         dims = region.dims(concat.output[0])
         if not is_wide_concat(concat) or not dims:
             continue
-        tracer = _Tracer(region, attributes_of(concat)["axis"] % len(dims), len(dims))
+        tracer = _Tracer(region, attribute_of(concat, "axis") % len(dims), len(dims))
         parts = [tracer.trace(name) for name in concat.input]
         if all(parts) and len(sources := {part[0] for part in parts if part}) == 1:
             indices = edit.constant([index for part in parts if part for index in part[1]])
@@ -29,7 +28,6 @@ def rewrite(region: Region) -> Edit:
 class _Tracer:
     def __init__(self, region: Region, axis: int, rank: int) -> None:
         self._region, self.axis, self._rank = region, axis, rank
-        self._split_parts: _Parts = {}
         self.visited: dict[str, NodeProto] = {}
 
     def _writer(self, name: str) -> NodeProto | None:
@@ -47,8 +45,9 @@ class _Tracer:
             return self._gathered(inner, 0) if inner and inner.op_type == "Gather" else None
         if node is None or (length := self._length(node.input[0])) is None:
             return None
-        if node.op_type == "Split" and self._along_axis([attributes_of(node).get("axis", 0)]):
-            return self._split(node).get(name)
+        if node.op_type == "Split" and self._along_axis([attribute_of(node, "axis", 0)]):
+            parts = self._region.parts_of(node)
+            return (node.input[0], list(parts[name])) if parts else None
         if node.op_type == "Slice" and self._along_axis(self._region.operand(node, 3, "axes", [0])):
             bounds = [self._region.operand(node, *it) for it in ((1, "starts"), (2, "ends"), (4, "steps", [1]))]
             if all(bound and len(bound) == 1 for bound in bounds):
@@ -66,14 +65,5 @@ class _Tracer:
         indices, length = self._region.constant(node.input[1]), self._length(node.input[0])
         if indices is None or indices.ndim != index_rank or not length:
             return None
-        along_axis = self._along_axis([attributes_of(node).get("axis", 0)])
+        along_axis = self._along_axis([attribute_of(node, "axis", 0)])
         return (node.input[0], (indices.reshape(-1) % length).tolist()) if along_axis else None
-
-    def _split(self, node: NodeProto) -> _Parts:
-        if node.output[0] not in self._split_parts:
-            start = 0
-            for name in node.output:
-                if (length := self._length(name)) is None:
-                    return {}
-                self._split_parts[name] = node.input[0], list(range(start, start := start + length))
-        return self._split_parts

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
+from ..ops import attribute_of
 from .fusion_barriers import fusion_barrier
-from .region import Edit, Region, attributes_of
+from .region import Edit, Region
 
 _WIDE = 64  # inputs
 
@@ -15,7 +16,7 @@ def rewrite(region: Region) -> Edit:
     for concat in region.nodes:
         tensor = region.tensor(concat.output[0])
         if concat.op_type == "Concat" and len(concat.input) >= _WIDE and tensor:
-            width, axis = math.isqrt(len(concat.input)), attributes_of(concat)["axis"]
+            width, axis = math.isqrt(len(concat.input)), attribute_of(concat, "axis")
             groups = [
                 fusion_barrier(edit, edit.add("Concat", *concat.input[start : start + width], axis=axis), tensor)
                 for start in range(0, len(concat.input), width)

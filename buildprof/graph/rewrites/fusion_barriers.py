@@ -8,8 +8,9 @@ serve too, but is not exact: TF32 and FP16 round its inputs, and one infinity tu
 
 from __future__ import annotations
 
-from onnx import NodeProto, TensorProto
+from onnx import TensorProto
 
+from ..model import copy_of
 from ..partition.cuts import MOST_DIMENSIONS
 from ..shapes.tensor_table import Tensor
 from .region import Edit, Region
@@ -35,8 +36,7 @@ def rewrite(region: Region) -> Edit:
         # Where branches join, one barrier serves them all.
         joins = len({name for name in node.input if name in region.flow.data}) > 1
         if reached >= _REINDEXINGS_BETWEEN_BARRIERS * (1 if joins else 3) and tensor and len(node.output) == 1:
-            moved = NodeProto()
-            moved.CopyFrom(node)
+            moved = copy_of(node)
             moved.output[0] = edit.fresh_name()
             edit.remove(node)
             edit.added.append(moved)

@@ -6,19 +6,21 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
-from onnx import NodeProto, helper
+from onnx import NodeProto, TypeProto, helper
 
 from ..dataflow import SHAPE_READERS, shape_operands
+from ..functions import definition_of
 from ..joined_products import join_products
-from ..ops import quantizes
+from ..ops import attribute_of, node_like, quantizes, settings_of
 from ..shared_blocks.identity_removal import is_a_copy
-from ..walk import bodies_of, reads
-from .decomposed_ops import spelt_out
-from .region import Edit, attributes_of
+from ..walk import bodies_of, reachable, reads, rewire
+from .region import Edit
 
 Slot = tuple[int, int]  # a node of the step, and one of its outputs
 Steps = Sequence[Sequence[NodeProto]]
+_NOT_IN_A_LOOP = ("Attention",)  # TensorRT compiles these only at the top of a graph
 
 
 class NotALoop(Exception):
@@ -26,7 +28,7 @@ class NotALoop(Exception):
 
 
 def kind_of(node: NodeProto) -> Hashable:
-    return node.op_type, tuple(it.SerializeToString() for it in node.attribute)
+    return node.op_type, settings_of(node)
 
 
 class Body:
@@ -63,19 +65,31 @@ class Body:
         first = alike[0]
         if bodies_of(first) or len({(kind_of(node), len(node.input), len(node.output)) for node in alike}) > 1:
             raise NotALoop
-        if _is_quantizing(first):
+        if quantizes(first):  # TensorRT needs a quantized layer next to its scales, and those next to constants
             raise NotALoop
         if first.op_type == "Slice" and (nodes := self._slices_as_gathers(alike, outputs[0])):
             self._keep(nodes, alike)
             return
         inputs = [self._operand(names) for names in zip(*(node.input for node in alike), strict=True)]
-        node = helper.make_node(first.op_type, inputs, outputs, self._edit.fresh_name(), domain=first.domain)
-        node.attribute.extend(first.attribute)
-        self._keep(spelt_out(node, first, self._edit), alike)
+        self._keep(self._decomposed(node_like(first, inputs, outputs, self._edit.fresh_name()), first), alike)
 
-    def _keep(self, nodes: Sequence[NodeProto], alike: Sequence[NodeProto]) -> None:
+    def _decomposed(self, node: NodeProto, original: NodeProto) -> list[NodeProto]:
+        """The nodes that stand for `node` in a body. `original` is its like in the model, whose types are known."""
+        region = self._region
+        if node.op_type not in _NOT_IN_A_LOOP or node.domain or not onnx.defs.has(node.op_type, region.opset):
+            return [node]
+        if not all(name in region.inferred_types for name in original.input if name):
+            raise NotALoop
+        types = (region.inferred_types.get(name, TypeProto()) for name in original.input)
+        nodes, results = definition_of(node, region.opset, types, self._edit.fresh_name)
         if not nodes:
             raise NotALoop
+        names = {result: name for result, name in zip(results, node.output, strict=False) if name}
+        for inner in nodes:
+            rewire(inner, names)
+        return nodes
+
+    def _keep(self, nodes: Sequence[NodeProto], alike: Sequence[NodeProto]) -> None:
         self.nodes += nodes
         self._edit.rolled_from.update({node.name: [it.name for it in alike] for node in nodes})
 
@@ -98,7 +112,7 @@ class Body:
     def _new_operand(self, names: tuple[str, ...]) -> str:
         region, places = self._region, [self.places.get(name) for name in names]
         if len(set(names)) == 1 and not places[0]:
-            if _is_quantizing(region.any_writer(names[0])):
+            if (writer := region.any_writer(names[0])) and quantizes(writer):
                 raise NotALoop
             return names[0]
         slot = places[1][1] if places[1] else (-1, -1)
@@ -141,13 +155,11 @@ class Body:
         return result
 
     def _parts_as_a_gather(self, split: NodeProto, names: Sequence[str], result: str) -> NodeProto:
-        axis, parts, start = attributes_of(split).get("axis", 0), {}, 0
-        for name in split.output:
-            dims = self._region.dims(name)
-            if not dims or (length := dims[axis]) is None:
-                raise NotALoop
-            parts[name] = np.arange(start, start := start + length)
-        operands = [self._operand((split.input[0],) * len(names)), self._row_of([parts[name] for name in names])]
+        if not (parts := self._region.parts_of(split)):
+            raise NotALoop
+        indices = [np.array(parts[name], np.int64) for name in names]
+        operands = [self._operand((split.input[0],) * len(names)), self._row_of(indices)]
+        axis = attribute_of(split, "axis", 0)
         return helper.make_node("Gather", operands, [result], self._edit.fresh_name(), axis=axis)
 
     def _slices_as_gathers(self, alike: Sequence[NodeProto], result: str) -> list[NodeProto]:
@@ -157,14 +169,14 @@ class Body:
             return []
         x, nodes = self._operand(tuple(node.input[0] for node in alike)), []
         for axis, first in bounds[0].items():
+            part = edit.fresh_name()
             if all(it[axis] == first for it in bounds):
                 operands = [edit.constant([it]) for it in (first.start, first.stop, axis, first.step)]
-                nodes.append(helper.make_node("Slice", [x, *operands], [x := edit.fresh_name()], x))
+                nodes.append(helper.make_node("Slice", [x, *operands], [part], part))
             else:
                 indices = [self._indices(node, axis, it[axis]) for node, it in zip(alike, bounds, strict=True)]
-                nodes.append(
-                    helper.make_node("Gather", [x, self._row_of(indices)], [x := edit.fresh_name()], x, axis=axis)
-                )
+                nodes.append(helper.make_node("Gather", [x, self._row_of(indices)], [part], part, axis=axis))
+            x = part
         nodes[-1].output[0] = result
         return nodes
 
@@ -185,9 +197,8 @@ class Body:
             raise NotALoop
         indices = choices.pop()
         # Counted from the start, what is picked from the shortest and the longest is picked from all between.
-        from_the_start = min(bounds.start, bounds.stop, bounds.step) >= 0 and bounds.stop <= min(
-            it[axis] for it in shapes
-        )
+        shortest = min(it[axis] for it in shapes)
+        from_the_start = min(bounds.start, bounds.stop, bounds.step) >= 0 and bounds.stop <= shortest
         if tensor and not isinstance(tensor.dims[axis], int) and not (tensor.in_range and from_the_start):
             raise NotALoop
         return np.array(indices, np.int64)
@@ -206,17 +217,10 @@ class Body:
         """As when every step reads a shape that was taken once, of a tensor in the first."""
         flow = self._region.flow
         first = min(flow.position[name] for name in self.places)
-        pending = [*(name for node in self.nodes for name in node.input), *(start for _, start in self.carried)]
-        seen = set(pending)
-        while pending:
-            if (name := pending.pop()) in self.places:
-                return True
-            if (node := self._region.any_writer(name)) and flow.position.get(name, first) >= first:
-                pending.extend(new := set(reads(node)) - seen)
-                seen.update(new)
-        return False
 
+        def made_from(name: str) -> list[str]:
+            node = self._region.any_writer(name)
+            return reads(node) if node and flow.position.get(name, first) >= first else []
 
-def _is_quantizing(node: NodeProto | None) -> bool:
-    """TensorRT needs a quantized layer next to its scales, and those next to constants."""
-    return node is not None and quantizes(node)
+        needed = [*(name for node in self.nodes for name in node.input), *(start for _, start in self.carried)]
+        return not reachable(needed, made_from).isdisjoint(self.places)

@@ -11,16 +11,16 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from ..dataflow import Dataflow
+from ..fp16.conversion import types_in
 from ..index import GraphIndex
 from ..io.weights import array_of
-from ..model import Model, copy_of
-from ..ops import opset_of
-from ..shapes.propagation import Propagator, Scope, known_tensor, known_type
+from ..model import Model, copy_of, unnamed
+from ..ops import attribute_of, opset_of
+from ..shapes.propagation import Propagator, Scope, known_shape, known_tensor
 from ..shapes.tensor_table import Tensor, TensorTable
 from ..walk import NEW_NAMES, all_graphs, all_nodes, live_nodes, prune, reads, writes
 
@@ -33,6 +33,7 @@ class Region:
         self.positions = sorted(positions)
         self.nodes = [flow.data_nodes[at] for at in self.positions]
         self._folded: Scope = ChainMap()
+        self._parts: dict[str, dict[str, range]] = {}
         self.opset = opset_of(flow.model.proto)
 
     def writer(self, name: str) -> NodeProto | None:
@@ -49,9 +50,7 @@ class Region:
     @cached_property
     def inferred_types(self) -> dict[str, TypeProto]:
         """Of shape nodes' tensors and constants too, which `tensor` does not know."""
-        graph = onnx.shape_inference.infer_shapes(self.flow.model.with_weights_as_inputs()).graph
-        constants = {it.name: helper.make_tensor_type_proto(it.data_type, it.dims) for it in graph.initializer}
-        return constants | {it.name: it.type for it in (*graph.value_info, *graph.input, *graph.output)}
+        return types_in(self.flow.model.with_weights_as_inputs())
 
     def tensor(self, name: str) -> Tensor | None:
         return self._table.tensors.get(name)
@@ -59,9 +58,17 @@ class Region:
     def dims(self, name: str) -> list[int | None] | None:
         """None for a dimension that varies, or in place of the list if the shape is unknown."""
         tensor = self.tensor(name)
-        if tensor is None:
-            return None
-        return [dim if isinstance(dim, int) else None for dim in tensor.dims]
+        return None if tensor is None else unnamed(tensor.dims)
+
+    def parts_of(self, split: NodeProto) -> dict[str, range]:
+        """Where each output of a Split lies along its axis. Empty unless all are of a fixed length."""
+        if split.name not in self._parts:
+            axis = attribute_of(split, "axis", 0)
+            lengths = [size for dims in map(self.dims, split.output) if dims and (size := dims[axis]) is not None]
+            spans = itertools.starmap(range, itertools.pairwise(itertools.accumulate(lengths, initial=0)))
+            is_fixed = len(lengths) == len(split.output)
+            self._parts[split.name] = dict(zip(split.output, spans, strict=True)) if is_fixed else {}
+        return self._parts[split.name]
 
     def constant(self, name: str) -> NDArray[Any] | None:
         tensor = self.flow.model.constants.get(name)
@@ -78,7 +85,7 @@ class Region:
             elif last in model.constants:
                 known[last] = known_tensor(model.constants[last])
             elif (tensor := self.tensor(last)) and tensor.fixed:
-                known[last] = known_type(helper.make_tensor_type_proto(tensor.elem_type, tensor.shapes[0]))
+                known[last] = known_shape(tensor.elem_type, tensor.shapes[0])
             elif last not in self.flow.shape_nodes:
                 return None
             elif last in seen:
@@ -95,11 +102,7 @@ class Region:
         if slot < len(node.input) and node.input[slot]:
             array = self.constant(node.input[slot])
             return None if array is None else array.tolist()
-        return attributes_of(node).get(attribute, default)
-
-
-def attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        return attribute_of(node, attribute, default)
 
 
 @dataclass

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
-from .region import Edit, Region, attributes_of
+from ..ops import attribute_of
+from ..resize_matrix import resize_matrix
+from .region import Edit, Region
 
 _LONGEST_SIDE = 4096  # beyond this the matrices cost more at run time than is reasonable
 
@@ -29,9 +29,9 @@ def rewrite(region: Region) -> Edit:
 
 def _matrices(region: Region, node: NodeProto) -> dict[int, NDArray[Any]] | None:
     """For the last two axes, which are all that TensorRT resizes cubically."""
-    settings, old, new = attributes_of(node), region.dims(node.input[0]), region.dims(node.output[0])
-    plain = settings.get("mode") == b"cubic" and not settings.get("antialias") and "axes" not in settings
-    if not plain or not old or not new or len(old) < 2:
+    old, new = region.dims(node.input[0]), region.dims(node.output[0])
+    is_cubic = attribute_of(node, "mode") == b"cubic" and not attribute_of(node, "antialias")
+    if not is_cubic or attribute_of(node, "axes") is not None or not old or not new or len(old) < 2:
         return None
     if len({it.dims[:-2] for it in map(region.tensor, (node.input[0], node.output[0])) if it}) > 1:
         return None
@@ -42,32 +42,7 @@ def _matrices(region: Region, node: NodeProto) -> dict[int, NDArray[Any]] | None
         before, after = old[axis], new[axis]
         if not before or not after or max(before, after) > _LONGEST_SIDE or not (by_size or scales):
             return None
-        sources = _source_coordinates(settings, before, after, scales[axis] if scales else after / before)
-        if sources is None:
+        if (matrix := resize_matrix(node, before, after, scales[axis] if scales else after / before)) is None:
             return None
-        matrices[axis] = _cubic_weights(sources, before, settings)
+        matrices[axis] = matrix
     return matrices
-
-
-def _source_coordinates(settings: dict[str, Any], before: int, after: int, scale: float) -> NDArray[Any] | None:
-    steps = np.arange(after, dtype=np.float64)
-    centred = (steps + 0.5) / scale - 0.5
-    return {
-        b"half_pixel": centred,
-        b"pytorch_half_pixel": centred if after > 1 else steps,
-        b"asymmetric": steps / scale,
-        b"align_corners": steps * (before - 1) / max(after - 1, 1),
-    }.get(settings.get("coordinate_transformation_mode", b"half_pixel"))
-
-
-def _cubic_weights(sources: NDArray[Any], before: int, settings: dict[str, Any]) -> NDArray[Any]:
-    a = settings.get("cubic_coeff_a", -0.75)
-    matrix = np.zeros((len(sources), before))
-    for row, source in enumerate(sources):
-        for tap in range(math.floor(source) - 1, math.floor(source) + 3):
-            if 0 <= tap < before or not settings.get("exclude_outside"):
-                d = abs(source - tap)
-                weight = ((a + 2) * d - (a + 3)) * d * d + 1 if d <= 1 else a * (((d - 5) * d + 8) * d - 4)
-                matrix[row, min(max(tap, 0), before - 1)] += weight
-    normalized: NDArray[Any] = matrix / matrix.sum(axis=1, keepdims=True)
-    return normalized

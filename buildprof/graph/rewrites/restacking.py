@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
-from .region import Edit, attributes_of
+from ..ops import attribute_of
+from .region import Edit
 
 
 class _Source(NamedTuple):
@@ -27,7 +28,7 @@ def restack(edit: Edit, rows: Mapping[str, tuple[str, int]], steps: int) -> None
 
 
 def _restack(edit: Edit, concat: NodeProto, rank: int, rows: Mapping[str, tuple[str, int]], steps: int) -> None:
-    region, axis = edit.region, attributes_of(concat)["axis"] % rank
+    region, axis = edit.region, attribute_of(concat, "axis") % rank
 
     def traced(name: str) -> tuple[_Source | None, int, str]:
         if name in rows and (region.dims(name) or [None] * rank)[axis] == 1:

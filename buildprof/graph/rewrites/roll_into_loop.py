@@ -57,9 +57,8 @@ def _roll_blocks(roller: type[Roller], edit: Edit) -> None:
 def _roll_longest_run(roller: type[Roller], edit: Edit) -> None:
     """Of steps that are too small to count as blocks."""
     flow, order = edit.region.flow, _with_side_results(edit.region)
-    for repeat in sorted(
-        find_repeats([kind_of(flow.data_nodes[at]) for at in order]), key=lambda it: it.start - it.stop
-    ):
+    repeats = find_repeats([kind_of(flow.data_nodes[at]) for at in order])
+    for repeat in sorted(repeats, key=lambda it: it.start - it.stop):
         if _roll(step_choices(flow, order[repeat.start : repeat.stop], repeat.period), FEWEST_STEPS, roller, edit):
             return
 
@@ -131,16 +130,16 @@ class Roller:
     def _repeat(self, state: Sequence[Value], starts: Sequence[str], given: Sequence[Value]) -> NodeProto:
         """The node that runs the body, still without its outputs."""
         edit, fresh = self._edit, self._edit.fresh_name
-        step, going = fresh(), fresh()
+        step, condition = fresh(), fresh()
         self._body.nodes[:0] = [
-            helper.make_node("Constant", [], [going], fresh(), value=numpy_helper.from_array(np.array(True))),
+            helper.make_node("Constant", [], [condition], fresh(), value=numpy_helper.from_array(np.array(True))),
             *(
                 helper.make_node("Gather", [edit.constant(stack, stack.dtype), step], [row], fresh())
                 for row, stack in self._body.stacks.items()
             ),
         ]
         inputs = [(step, TensorProto.INT64, 0), (fresh(), TensorProto.BOOL, 0), *state]
-        body = self._graph(inputs, [(going, TensorProto.BOOL, 0), *given])
+        body = self._graph(inputs, [(condition, TensorProto.BOOL, 0), *given])
         # Given a condition, even a constant one, TensorRT's parser makes a while loop.
         return helper.make_node("Loop", [edit.constant(len(self._steps)), "", *starts], [], body=body)
 

@@ -6,6 +6,7 @@ Only what ONNX's rules forbid counts, between sizes that are known for certain. 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,20 +14,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, numpy_helper
+from onnx import NodeProto, numpy_helper
 
 from buildprof.schema.shapes import Dims, format_dims
 
 from ..model import Model
-from ..ops import STANDARD_DOMAINS, attribute_of
+from ..ops import BROADCASTING, INDEX_TYPES, REARRANGING, STANDARD_DOMAINS, attribute_of, opset_of
 from ..walk import live_nodes
 from .shape_inference import shapes_at
 
-_BROADCASTING = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "And", "Or", "Xor"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-)
-_SAME_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile")
 _FIRST_OPSET_THAT_BROADCASTS = 7
 _MOST_NODES_BACK = 8
 
@@ -42,9 +38,7 @@ class Conflict:
 def conflicts_at(model: Model, points: Sequence[Mapping[str, Dims]]) -> list[Conflict | None]:
     """For each set of input shapes, its first conflict."""
     found: list[Conflict | None] = [None] * len(points)
-    if any(
-        it.domain in STANDARD_DOMAINS and it.version < _FIRST_OPSET_THAT_BROADCASTS for it in model.proto.opset_import
-    ):
+    if 0 < opset_of(model.proto) < _FIRST_OPSET_THAT_BROADCASTS:
         return found
     facts, sound = shapes_at(model, points), set[tuple[object, ...]]()
     views = [_Point(model, facts, at) for at in range(len(points))]
@@ -56,9 +50,7 @@ def conflicts_at(model: Model, points: Sequence[Mapping[str, Dims]]) -> list[Con
         if question in sound:
             continue
         clashes = [None if found[at] else _judged(rule, node, view) for at, view in enumerate(views)]
-        is_traced = (
-            kind == "Gather" and len(node.input) > 1 and any(view.value(node.input[-1]) is None for view in views)
-        )
+        is_traced = kind == "Gather" and len(node.input) > 1 and any(it.value(node.input[-1]) is None for it in views)
         if not any(clashes) and not is_traced:  # indices that were not evaluated are known only by what wrote them
             sound.add(question)
         for at, clash in enumerate(clashes):
@@ -85,6 +77,11 @@ class _Point:
         known = self._facts[name][self._at] if name in self._facts else None
         return numpy_helper.to_array(known.value) if known and known.value else None
 
+    def numbers(self, node: NodeProto, attribute: str) -> list[int]:
+        """Its second input, which older opsets hold in an attribute. Empty if it is not known."""
+        value = self.value(node.input[1]) if len(node.input) > 1 else None
+        return list(attribute_of(node, attribute, []) if value is None else value.reshape(-1).tolist())
+
     def operands(self, node: NodeProto, count: int | None = None) -> list[Dims]:
         """Empty unless all are known. Runtimes excuse an empty tensor from the rules, so that counts as unknown."""
         shapes = [self.dims(name) for name in node.input[:count]]
@@ -97,7 +94,7 @@ class _Point:
             return int(value.max()) if value.size and value.dtype.kind == "i" else None
         if not steps or name in self._model.constants or (node := self._model.index.writers.get(name)) is None:
             return None
-        if node.op_type in _SAME_VALUES and attribute_of(node, "to", TensorProto.INT64) in _INDEX_TYPES:
+        if node.op_type in REARRANGING or (node.op_type == "Cast" and attribute_of(node, "to") in INDEX_TYPES):
             return self.largest(node.input[0], steps - 1)
         if node.op_type == "Range":
             start, limit, step = (self.largest(it, 0) for it in node.input)
@@ -122,10 +119,8 @@ class _Point:
         kind = node.op_type
         if kind in ("MaxPool", "AveragePool", "LpPool") and attribute_of(node, "ceil_mode", 0):
             before, after = (self.dims(it) or () for it in (node.input[0], node.output[0]))
-            strides, pads = (
-                attribute_of(node, "strides", [1] * len(before)),
-                attribute_of(node, "pads", [0] * len(before)),
-            )
+            strides = attribute_of(node, "strides", [1] * len(before))
+            pads = attribute_of(node, "pads", [0] * len(before))
             windows = zip(before[2:], after[2:], strides, pads, strict=False)
             return any((count - 1) * stride >= size + pad for size, count, stride, pad in windows)  # one is all padding
         if kind in ("Resize", "Upsample"):
@@ -133,12 +128,11 @@ class _Point:
             return any(np.any(it * 64 % 1) for it in scales)  # the product is rounded before its floor is taken
         if kind == "Range":
             return self.largest(node.input[2], 0) is None
-        return kind in ("STFT", "DFT") or (
-            kind == "ConvTranspose" and attribute_of(node, "auto_pad", b"NOTSET") != b"NOTSET"
-        )
+        if kind == "ConvTranspose":
+            return bool(attribute_of(node, "auto_pad", b"NOTSET") != b"NOTSET")
+        return kind in ("STFT", "DFT")
 
 
-_INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32)
 _Clash = tuple[str, Dims, Dims] | None
 
 
@@ -150,18 +144,22 @@ def _judged(rule: Callable[[NodeProto, _Point], _Clash], node: NodeProto, point:
 
 
 def _named(node: NodeProto, model: Model) -> str:
-    return f"the {node.op_type} '{(model.user_names([node.name]) or [node.name])[0]}'"
+    return f"the {node.op_type} '{model.user_name(node)}'"
 
 
 def _after(node: NodeProto, model: Model) -> str:
     """A Reshape to 1x-1 takes any batch, and it is a later node that cannot."""
-    last: NodeProto | None = node
-    for _ in range(_MOST_NODES_BACK * (node.op_type != "Reshape")):
-        if not (last and last.input) or (last := model.index.writers.get(last.input[0])) is None:
+    if node.op_type == "Reshape":
+        return ""
+    writers = model.index.writers
+    for _ in range(_MOST_NODES_BACK):
+        if not node.input or node.input[0] not in writers:
             break
-        source = model.index.writers.get(target := last.input[1]) if last.op_type == "Reshape" else None
-        if last.op_type == "Reshape" and (target in model.constants or (source and source.op_type == "Constant")):
-            return f", after {_named(last, model)} to a fixed shape"
+        node = writers[node.input[0]]
+        if node.op_type == "Reshape":
+            target = node.input[1]
+            if target in model.constants or (target in writers and writers[target].op_type == "Constant"):
+                return f", after {_named(node, model)} to a fixed shape"
     return ""
 
 
@@ -177,10 +175,9 @@ def _reshape(node: NodeProto, point: _Point) -> _Clash:
 
 
 def _mismatch(shapes: Sequence[Dims]) -> _Clash:
-    for index, left in enumerate(shapes):
-        for right in shapes[index + 1 :]:
-            if any(a != b and min(a, b) > 1 for a, b in zip(left[::-1], right[::-1], strict=False)):
-                return f"cannot broadcast {format_dims(left)} with {format_dims(right)}", left, right
+    for left, right in itertools.combinations(shapes, 2):
+        if any(a != b and min(a, b) > 1 for a, b in zip(left[::-1], right[::-1], strict=False)):
+            return f"cannot broadcast {format_dims(left)} with {format_dims(right)}", left, right
     return None
 
 
@@ -216,20 +213,15 @@ def _concat(node: NodeProto, point: _Point) -> _Clash:
 
 
 def _split(node: NodeProto, point: _Point) -> _Clash:
-    value = point.value(node.input[1]) if len(node.input) > 1 else None
-    total = sum(attribute_of(node, "split", []) if value is None else value.reshape(-1).tolist())
-    size = _along_its_axis(node, point)
-    return (
-        (f"cannot cut {size} into parts that add up to {total}", (size,), (total,))
-        if size and 0 < total != size
-        else None
-    )
+    size, total = _along_its_axis(node, point), sum(point.numbers(node, "split"))
+    if size and 0 < total != size:
+        return f"cannot cut {size} into parts that add up to {total}", (size,), (total,)
+    return None
 
 
 def _squeeze(node: NodeProto, point: _Point) -> _Clash:
-    value = point.value(node.input[1]) if len(node.input) > 1 else None
     for dims in point.operands(node, 1):
-        for axis in attribute_of(node, "axes", []) if value is None else value.reshape(-1).tolist():
+        for axis in point.numbers(node, "axes"):
             if -len(dims) <= axis < len(dims) and dims[axis] != 1:
                 return f"cannot drop axis {axis} of {format_dims(dims)}", (dims[axis],), (1,)
     return None
@@ -249,7 +241,7 @@ def _along_its_axis(node: NodeProto, point: _Point) -> int | None:
 
 
 _RULES: dict[str, Callable[[NodeProto, _Point], _Clash]] = {
-    **dict.fromkeys(_BROADCASTING, _broadcast),
+    **dict.fromkeys(BROADCASTING, _broadcast),
     **dict.fromkeys(("MatMul", "Gemm"), _product),
     "Reshape": _reshape,
     "Expand": _expand,

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnx import TensorProto, ValueInfoProto
+from onnx import ValueInfoProto
 
 from buildprof.schema.shapes import Profile
 from buildprof.util.errors import InputError
 from buildprof.util.files import as_text
 
 from ..model import Model, dims_of
+from ..ops import INDEX_TYPES
 from .kv_cache import Axis, encoder_axes, masks_over_all_tokens, past_axes
 from .profiles import LENGTH, Bounds, Hint, Hints
 
@@ -26,7 +27,6 @@ _NARROWEST_IMAGE = 4  # under a longest edge, a very wide image falls short of t
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions")
 _CONFIGS = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
 _OF_DENOISERS = ("unet/config.json", "transformer/config.json")
-_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 
 
 class _Stated(NamedTuple):
@@ -121,10 +121,8 @@ def _resized(preprocessor: _Config) -> list[Hint]:
         return cropped
     if preprocessor.get("do_resize") is False:
         return []
-    shortest, longest = (
-        preprocessor.size("size.shortest_edge", "size"),
-        preprocessor.size("size.longest_edge", "max_size"),
-    )
+    shortest = preprocessor.size("size.shortest_edge", "size")
+    longest = preprocessor.size("size.longest_edge", "max_size")
     source = f"size in {preprocessor.name}"
     if shortest and longest and shortest.size <= longest.size:
         return [Hint((max(1, shortest.size // _NARROWEST_IMAGE), shortest.size, longest.size), source)] * 2
@@ -174,7 +172,7 @@ def _tokens(model: Model, given: Profile, config: _Config, tokenizer: _Config) -
 
 
 def _is_a_row_of_tokens(value: ValueInfoProto) -> bool:
-    is_whole = value.type.tensor_type.elem_type in _INTEGERS
+    is_whole = value.type.tensor_type.elem_type in INDEX_TYPES
     return len(dims_of(value) or ()) == 2 and ("attention_mask" in value.name or (is_whole and "_ids" in value.name))
 
 

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 
 from onnx import ValueInfoProto
 
-from ..model import dims_of
+from ..model import dims_of, is_symbol
 
 Axis = tuple[str, int]  # an input's name, and which of its axes
-_CACHE, _OF_THE_ENCODER, _MASK = (
-    re.compile(words, re.IGNORECASE)
-    for words in (r"past|(kv|key|value|[kv])_?cache|cache_?[kv]", "encoder|cross", "mask")
-)
+_CACHE = re.compile(r"past|(kv|key|value|[kv])_?cache|cache_?[kv]", re.IGNORECASE)
+_OF_THE_ENCODER = re.compile("encoder|cross", re.IGNORECASE)
+_MASK = re.compile("mask", re.IGNORECASE)
 
 
 def past_axes(inputs: Sequence[ValueInfoProto]) -> list[Axis]:
@@ -52,4 +51,4 @@ def masks_over_all_tokens(inputs: Sequence[ValueInfoProto]) -> list[str]:
 
 
 def _symbols(inputs: Sequence[ValueInfoProto]) -> set[str]:
-    return {dim for it in inputs for dim in dims_of(it) or [] if isinstance(dim, str)} - {"?", "-1"}
+    return {dim for it in inputs for dim in dims_of(it) or [] if is_symbol(dim)}

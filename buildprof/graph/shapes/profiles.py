@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx import ValueInfoProto
@@ -14,7 +14,7 @@ from buildprof.util.errors import InputError, suggest
 from buildprof.util.units import listed
 
 from ..dataflow import shape_inputs
-from ..model import NO_NAMES, Dim, Model, copy_of, describe_value, dims_of
+from ..model import Dim, Model, copy_of, describe_value, dims_of, is_symbol, static_dims
 from .kv_cache import Axis, masks_over_all_tokens, past_axes, tokens_axis
 
 Bounds = tuple[int, int, int]
@@ -64,7 +64,7 @@ def complete_profiles(
     for name, shape in guessed.items():
         alike.setdefault(str(shape), []).append(name)
     groups = [f"{listed(names, 1 if len(names) > 3 else 3)} {shape}" for shape, names in alike.items()]
-    choices = "; ".join(groups[:_MOST_GUESSES_LISTED]) + "; and more" * (len(groups) > _MOST_GUESSES_LISTED)
+    choices = "; ".join(groups[:_MOST_GUESSES_LISTED]) + ("; and more" if len(groups) > _MOST_GUESSES_LISTED else "")
     message = (
         f"No shapes were given for some dynamic inputs, so buildprof chose them (min / opt / max): {choices}. "
         "The engine accepts nothing else. Give your real ones with --min-shapes, --opt-shapes and --max-shapes."
@@ -75,11 +75,7 @@ def complete_profiles(
 def dynamic_inputs(model: Model) -> list[str]:
     """Those for which a profile has a choice."""
     as_values = shape_inputs(model)
-    return [value.name for value in model.inputs if value.name in as_values or not _is_static(value)]
-
-
-def _is_static(value: ValueInfoProto) -> bool:
-    return (dims := dims_of(value)) is not None and all(isinstance(dim, int) for dim in dims)
+    return [value.name for value in model.inputs if value.name in as_values or static_dims(value) is None]
 
 
 def with_wildcards_expanded(model: Model, given: Profile) -> Profile:
@@ -105,7 +101,7 @@ def hints_by_dimension(model: Model, given: Profile, hints: Hints) -> dict[str, 
     """Those for dimensions that neither the model nor the user has settled, under their names in `Guesses`."""
     given, as_values = with_wildcards_expanded(model, given), shape_inputs(model)
     sums = masks_over_all_tokens(model.inputs) if past_axes(model.inputs) and tokens_axis(model.inputs) else ()
-    settled = {dim for it in model.inputs if it.name in given for dim in dims_of(it) or () if _is_symbol(dim)}
+    settled = {dim for it in model.inputs if it.name in given for dim in dims_of(it) or () if is_symbol(dim)}
     return {
         _dimension(value.name, axis, dim): hints[value.name, axis]
         for value in model.inputs
@@ -117,7 +113,7 @@ def hints_by_dimension(model: Model, given: Profile, hints: Hints) -> dict[str, 
 
 
 def _dimension(name: str, axis: int, dim: Dim) -> str:
-    return str(dim) if _is_symbol(dim) else f"axis {axis} of {name}"
+    return dim if is_symbol(dim) else f"axis {axis} of {name}"
 
 
 def complete_profile(model: Model, given: Profile, guesses: Guesses) -> Profile:
@@ -138,14 +134,15 @@ def complete_profile(model: Model, given: Profile, guesses: Guesses) -> Profile:
             _check(value, dims, shape, named)
             profile[value.name] = shape
         else:
-            bounds = [
-                guesses[own]
-                if not _is_symbol(dim) and (own := _dimension(value.name, axis, dim)) in guesses
-                else _past(dim, named, guesses)
-                if (value.name, axis) in pasts
-                else _bounds(dim, axis, len(dims), named, guesses)
-                for axis, dim in enumerate(dims)
-            ]
+            bounds = []
+            for axis, dim in enumerate(dims):
+                if not is_symbol(dim) and (own := _dimension(value.name, axis, dim)) in guesses:
+                    bounds.append(guesses[own])
+                elif (value.name, axis) in pasts:
+                    name = dim if is_symbol(dim) else "? past"
+                    bounds.append(named.get(name) or guesses.setdefault(name, _PAST))
+                else:
+                    bounds.append(_bounds(dim, axis, len(dims), named, guesses))
             profile[value.name] = _range(bounds)
     if pasts and (tokens := tokens_axis(model.inputs)) and tokens[0] not in as_values:
         low, opt, high = map(sum, zip(_along(pasts[0], profile), _along(tokens, profile), strict=True))
@@ -161,11 +158,6 @@ def _range(axes: Sequence[Sequence[int]]) -> ShapeRange:
 
 def _along(axis: Axis, profile: Profile) -> list[int]:
     return [dims[axis[1]] for dims in profile[axis[0]].points]
-
-
-def _past(dim: Dim, named: dict[str, Bounds], guesses: Guesses) -> Bounds:
-    name = str(dim) if _is_symbol(dim) else "? past"
-    return named.get(name) or guesses.setdefault(name, _PAST)
 
 
 def _values(name: str, count: int, given: ShapeRange | None) -> ShapeRange:
@@ -186,21 +178,17 @@ def _check(value: ValueInfoProto, dims: list[Dim], shape: ShapeRange, named: dic
             raise InputError(
                 f"{declared}: axis {axis} is fixed at {dim}, so {shape} cannot be built. Give {dim} there."
             )
-        if _is_symbol(dim) and named.setdefault(str(dim), bounds) != bounds:
+        if is_symbol(dim) and named.setdefault(dim, bounds) != bounds:
             raise InputError(
                 f"{declared}, and TensorRT takes every '{dim}' to be one number, but it is given both "
-                f"{named[str(dim)]} and {bounds} (min, opt, max). Make them equal, or rename one in the model."
+                f"{named[dim]} and {bounds} (min, opt, max). Make them equal, or rename one in the model."
             )
-
-
-def _is_symbol(dim: Dim) -> bool:
-    return isinstance(dim, str) and dim not in NO_NAMES
 
 
 def _bounds(dim: Dim, axis: int, rank: int, named: dict[str, Bounds], guesses: Guesses) -> Bounds:
     if isinstance(dim, int):
         return dim, dim, dim
-    name = str(dim) if _is_symbol(dim) else ""
+    name = dim if is_symbol(dim) else ""
     if known := named.get(name) or guesses.get(name):
         return known
     if len(terms := name.split("+")) > 1:  # such as past_sequence_length + sequence_length
@@ -221,7 +209,7 @@ def pinned(model: Model, samples: Sequence[dict[str, Dims]]) -> Model:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim if value.name not in as_values else ()):
             if len(sizes := {sample[value.name][axis] for sample in samples}) == 1:
                 symbol, dim.dim_value = dim.dim_param, sizes.pop()
-                if _is_symbol(symbol or None):
+                if is_symbol(symbol or None):
                     fixed[symbol] = dim.dim_value
     for value in proto.graph.value_info:
         for dim in value.type.tensor_type.shape.dim:
@@ -233,7 +221,3 @@ def pinned(model: Model, samples: Sequence[dict[str, Dims]]) -> Model:
 def profile_points(profiles: Sequence[Profile]) -> list[dict[str, Dims]]:
     """Every input's shape at min, opt and max, for each profile in turn."""
     return [{name: shape.points[point] for name, shape in it.items()} for it in profiles for point in range(3)]
-
-
-def distinct_points(points: Iterable[dict[str, Dims]]) -> list[dict[str, Dims]]:
-    return list({tuple(point.items()): point for point in points}.values())

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +21,8 @@ from buildprof.schema.shapes import Dims
 
 from ..dataflow import RANDOM_OPS, SHAPE_READERS
 from ..io.weights import is_external
-from ..model import dims_of
-from ..ops import constant_value
+from ..model import Dim, dims_of, static_dims
+from ..ops import STRUCTURAL_TYPES, constant_value
 
 _MOST_VALUES = 1024  # larger tensors are data, not shapes
 _MOST_FLOATS_IN_A_SHAPE = 8  # as in the scales of a Resize
@@ -38,9 +38,20 @@ Scope = ChainMap[str, Known]
 
 
 def known_type(kind: TypeProto) -> Known:
-    dims = dims_of(ValueInfoProto(type=kind))
-    numbers = tuple(dim for dim in dims or () if isinstance(dim, int))
-    return Known(kind, numbers if dims is not None and len(numbers) == len(dims) else None)
+    return Known(kind, static_dims(ValueInfoProto(type=kind)))
+
+
+def known_shape(elem_type: int, dims: Sequence[Dim]) -> Known:
+    return known_type(helper.make_tensor_type_proto(elem_type, dims))
+
+
+def known_input(value: ValueInfoProto, dims: Dims, is_a_shape: bool) -> Known:
+    """Of an input that is a shape itself, `dims` are the values."""
+    elem_type = value.type.tensor_type.elem_type
+    if not is_a_shape:
+        return known_shape(elem_type, dims)
+    array = np.array(dims, helper.tensor_dtype_to_np_dtype(elem_type))
+    return known_tensor(numpy_helper.from_array(array if dims_of(value) else array.reshape(())))
 
 
 def known_tensor(tensor: TensorProto) -> Known:
@@ -51,8 +62,7 @@ def known_tensor(tensor: TensorProto) -> Known:
 
 def deciding_content(tensor: TensorProto) -> bytes | None:
     """Of a constant whose values may decide a shape."""
-    whole_numbers = tensor.data_type in (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
-    if math.prod(tensor.dims) > (_MOST_VALUES if whole_numbers else _MOST_FLOATS_IN_A_SHAPE):
+    if math.prod(tensor.dims) > (_MOST_VALUES if tensor.data_type in STRUCTURAL_TYPES else _MOST_FLOATS_IN_A_SHAPE):
         return None
     return tensor.raw_data or tensor.SerializeToString()
 

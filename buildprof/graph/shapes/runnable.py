@@ -41,12 +41,10 @@ def runnable_profiles(
     """
     if not dynamic_inputs(model):
         return complete_profiles(model, given)
-    chosen, findings = [], []
-    sources: list[dict[str, Hint]] = []
+    chosen, sources, findings = [], [], []
     for index, partial in enumerate(given or [{}]):
-        fitted, conflict, hinted = _fitted(
-            model, partial, hints_by_dimension(model, partial, hints[index] if hints else {})
-        )
+        stated = hints_by_dimension(model, partial, hints[index] if hints else {})
+        fitted, conflict, hinted = _fitted(model, partial, stated)
         chosen.append(fitted)
         sources.append(hinted)
         if conflict:
@@ -82,7 +80,8 @@ def _provenance(chosen: Sequence[Guesses], sources: Sequence[dict[str, Hint]]) -
                 guessed.append(f"{'unnamed axes' if name.startswith('?') else name} {_range(bounds)}")
     ranges = (f"{listed(names, 2)} {_range(bounds)} ({source})" for (bounds, source), names in found.items())
     remedy = "The engine accepts nothing else. For others, give --min-shapes, --opt-shapes and --max-shapes."
-    yield Finding("shapes_found", f"Shapes (min / opt / max): {'; '.join(ranges)}." + f" {remedy}" * (not guessed))
+    message = f"Shapes (min / opt / max): {'; '.join(ranges)}."
+    yield Finding("shapes_found", message if guessed else f"{message} {remedy}")
     if guessed:
         choices = listed(tuple(dict.fromkeys(guessed)), 6)
         yield Finding("shapes_guessed", f"Nothing states the rest, so buildprof chose: {choices}. {remedy}")
@@ -106,8 +105,9 @@ class _Fit:
         if first is None:
             return self.guesses, ""
         opt = self._mended(_OPT, usual[_OPT], found[_OPT])
-        ends = (self._towards(at, opt, usual[at]) if found[at] or found[_OPT] else usual[at] for at in (_MIN, _MAX))
-        low, high = ends
+        low, high = (
+            self._towards(at, opt, usual[at]) if found[at] or found[_OPT] else usual[at] for at in (_MIN, _MAX)
+        )
         fitted = {name: (low[name], opt[name], high[name]) for name in opt}
         return fitted, self._words(first[0], usual[first[0]], first[1])
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Hashable, Mapping, Sequence
 
-import numpy as np
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto
 
 from buildprof.schema.shapes import Dims
 
 from ..dataflow import shape_inputs
-from ..model import Model, dims_of
+from ..model import Model
+from ..ops import settings_of
 from ..walk import bodies_of
-from .propagation import Known, Propagator, deciding_content, known_tensor, known_type
+from .propagation import Known, Propagator, deciding_content, known_input, known_tensor
 
 Facts = tuple[Known | None, ...]  # of one tensor, at each point
 
@@ -24,15 +24,16 @@ def shapes_at(model: Model, points: Sequence[Mapping[str, Dims]]) -> dict[str, F
     facts = {name: pool.of_constant(tensor) for name, tensor in model.constants.items()}
     as_values = shape_inputs(model)
     for value in model.inputs:
-        facts[value.name] = pool.shared(tuple(_input(value, it[value.name], value.name in as_values) for it in points))
+        facts[value.name] = pool.shared(
+            tuple(known_input(value, it[value.name], value.name in as_values) for it in points)
+        )
     answers: dict[Hashable, list[Facts]] = {}
     for node in model.proto.graph.node:
         outputs = node.output[:]
         if (node.op_type == "Constant" and outputs[0] in facts) or bodies_of(node):
             continue
         operands = tuple(id(facts.get(name)) if name else 0 for name in node.input[:])
-        settings = tuple(attribute.SerializeToString() for attribute in node.attribute[:])
-        question = (node.op_type, node.domain, settings, operands, tuple(map(bool, outputs)))
+        question = (node.op_type, node.domain, settings_of(node), operands, tuple(map(bool, outputs)))
         if question not in answers:
             answers[question] = list(map(pool.shared, _step(propagator, node, facts, len(points))))
         facts.update(zip(outputs, answers[question], strict=True))
@@ -47,14 +48,6 @@ def _step(propagator: Propagator, node: NodeProto, facts: Mapping[str, Facts], p
     for scope in scopes:
         propagator.step(node, scope)
     return [tuple(scope.get(name) for scope in scopes) for name in node.output]
-
-
-def _input(value: ValueInfoProto, dims: Dims, is_a_shape: bool) -> Known:
-    elem_type = value.type.tensor_type.elem_type
-    if not is_a_shape:
-        return known_type(helper.make_tensor_type_proto(elem_type, dims))
-    array = np.array(dims, helper.tensor_dtype_to_np_dtype(elem_type))
-    return known_tensor(numpy_helper.from_array(array if dims_of(value) else array.reshape(())))
 
 
 class _Pool:

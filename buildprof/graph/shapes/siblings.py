@@ -54,14 +54,14 @@ def _sizes(model: Model, given: Profile, others: Sequence[Model]) -> Hints:
 def _likelihood(giver: Model, taker: Model) -> tuple[int, bool]:
     """Of several encoders, the nearest on disk, and then one whose width the taker has."""
     folders = zip(giver.source.parent.parts, taker.source.parent.parts, strict=False)
-    gives = {(dims_of(it) or [0])[-1] for it in giver.proto.graph.output if _ENCODED.fullmatch(it.name)}
+    gives = {(dims_of(it) or [0])[-1] for it in giver.outputs if _ENCODED.fullmatch(it.name)}
     takes = {(dims_of(it) or [0])[-1] for it in taker.inputs if _ENCODED.fullmatch(it.name)}
     return len(list(itertools.takewhile(lambda it: it[0] == it[1], folders))), bool(gives & takes)
 
 
 def _links(giver: Model, taker: Model) -> dict[tuple[str, int], tuple[str, int]]:
     """From axes of the taker's inputs to those of the giver's outputs."""
-    outputs = {it.name: dims_of(it) or [] for it in giver.proto.graph.output}
+    outputs = {it.name: dims_of(it) or [] for it in giver.outputs}
     inputs, also_taken = {it.name: dims_of(it) or [] for it in taker.inputs}, {it.name for it in giver.inputs}
     links = {
         (name, axis): (name, axis)
@@ -91,7 +91,7 @@ def _output_sizes(model: Model, given: Profile, others: Sequence[Model]) -> dict
         {dim: size for it in model.inputs for dim, size in zip(dims_of(it) or (), point[it.name], strict=False) if dim}
         for point in points
     ]
-    for value in model.proto.graph.output:
+    for value in model.outputs:
         declared = dims_of(value) or []
         shapes = [
             (known and known.dims) or [it if isinstance(it, int) else named.get(it or "", 0) for it in declared]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from buildprof.schema.shapes import LARGEST_DIM
 
+from ..walk import reachable
 from .polynomials import Atom, Polynomial, Size, Span, Value, exact_quotient, name_for, product, summed, terms_of
 from .size_bounds import ANYTHING, bounds, evaluated, every_point, fits, hull, interval, slopes_of
 
@@ -86,7 +88,7 @@ class Algebra:
         )
 
     def least(self, *sizes: Size) -> Size:
-        return self._choice("Min", sizes, lambda kept, other: self.at_most(kept, other))
+        return self._choice("Min", sizes, self.at_most)
 
     def most(self, *sizes: Size) -> Size:
         return self._choice("Max", sizes, lambda kept, other: self.at_most(other, kept))
@@ -243,11 +245,13 @@ class Algebra:
             if atom in self._forced:
                 self._resolved[atom] = self.resolved(self._forced[atom])
             elif operands != atom.operands:
-                makers: dict[str, Callable[..., Size]] = {"Min": self.least, "Max": self.most}
-                makers |= {"Div": self.quotient, "Quotient": self.quotient, "Broadcast": self._broadcast_again}
-                make: Callable[..., Value] = makers.get(
-                    atom.op, functools.partial(self.computed, atom.op, atom.function)
-                )
+                make: Any = {
+                    "Min": self.least,
+                    "Max": self.most,
+                    "Div": self.quotient,
+                    "Quotient": self.quotient,
+                    "Broadcast": self._broadcast_again,
+                }.get(atom.op, functools.partial(self.computed, atom.op, atom.function))
                 try:
                     self._resolved[atom] = self.resolved(make(*operands))
                 except ArithmeticError:
@@ -256,9 +260,14 @@ class Algebra:
 
     def _broadcast_again(self, *sizes: Size) -> Size:
         """It may have been made in a body."""
+        with self.in_a_body():
+            return self.broadcast(*sizes)
+
+    @contextlib.contextmanager
+    def in_a_body(self) -> Iterator[None]:
         before, self.always_runs = self.always_runs, False
         try:
-            return self.broadcast(*sizes)
+            yield
         finally:
             self.always_runs = before
 
@@ -280,9 +289,7 @@ def _simplest_first(size: Size) -> tuple[Any, ...]:
 
 
 def _atoms_within(value: Value) -> set[Atom]:
-    found, pending = set[Atom](), [value]
-    while pending:
-        if isinstance(last := pending.pop(), Polynomial):
-            pending.extend(it for atom in last.atoms if atom not in found for it in atom.operands)
-            found.update(last.atoms)
-    return found
+    def atoms(*values: Value) -> list[Atom]:
+        return [atom for it in values if isinstance(it, Polynomial) for atom in it.atoms]
+
+    return reachable(atoms(value), lambda atom: atoms(*atom.operands))

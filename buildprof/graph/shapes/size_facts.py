@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, numpy_helper
 
 from ..ops import attribute_of
 from .polynomials import Polynomial, Size, Value
-from .propagation import Known, known_tensor, known_type
+from .propagation import Known, known_shape, known_tensor
 from .size_algebra import Algebra
 
 
@@ -39,8 +39,7 @@ class Fact:
     def for_onnx(self) -> Known:
         if self.constant is not None:
             return known_tensor(self.constant)
-        dims = [it if isinstance(it, int) else it.name for it in self.dims]
-        return known_type(helper.make_tensor_type_proto(self.elem_type, dims))
+        return known_shape(self.elem_type, [it if isinstance(it, int) else it.name for it in self.dims])
 
 
 class Unproved(LookupError):

@@ -20,8 +20,8 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from buildprof.schema.shapes import Dims, Profile
 
 from ..dataflow import Dataflow, shape_operands
-from ..model import NO_NAMES, dims_of
-from ..ops import DATA_DEPENDENT_OPS, STANDARD_DOMAINS, quantizes
+from ..model import dims_of, is_symbol
+from ..ops import DATA_DEPENDENT_OPS, STANDARD_DOMAINS, quantizes, settings_of
 from ..walk import bodies_of, reads
 from .polynomials import Polynomial, Size, Value, name_for
 from .profiles import profile_points
@@ -68,6 +68,9 @@ class Proof:
         self.facts: Facts = {name: self._constant(tensor) for name, tensor in flow.model.constants.items()}
         self._left_to_data = 0  # nodes so far whose shapes may depend on values
         self._add_inputs(flow, profile_points(profiles))
+        self._add_nodes(flow)
+
+    def _add_nodes(self, flow: Dataflow) -> None:
         for node in flow.model.proto.graph.node:
             outputs = node.output[:]
             live = (name in flow.position or name in flow.shape_nodes for name in outputs)
@@ -76,20 +79,18 @@ class Proof:
 
     def dims(self, fact: Fact) -> list[Size]:
         sizes = (as_size(self.algebra.resolved(dim)) for dim in fact.dims)
-        return [low if (low := (span := self.algebra.bounds(it))[0]) == span[1] else it for it in sizes]
+        spans = ((it, *self.algebra.bounds(it)) for it in sizes)
+        return [low if low == high else it for it, low, high in spans]
 
     def _add_inputs(self, flow: Dataflow, points: Sequence[Mapping[str, Dims]]) -> None:
         symbols: dict[Hashable, Size] = {}
         for value in flow.model.inputs:
-            elem_type, stated, is_a_shape = (
-                value.type.tensor_type.elem_type,
-                dims_of(value),
-                value.name not in flow.data,
-            )
+            elem_type, stated = value.type.tensor_type.elem_type, dims_of(value)
+            is_a_shape = value.name not in flow.data
             sizes = []
             for axis, samples in enumerate(zip(*(point[value.name] for point in points), strict=True)):
                 label = stated[axis] if stated and not is_a_shape else None
-                key = label if isinstance(label, str) and label not in NO_NAMES else (value.name, axis)
+                key = label if is_symbol(label) else (value.name, axis)
                 name = key if isinstance(key, str) and key.isidentifier() else name_for(key)
                 sizes.append(symbols.setdefault((key, samples), self.algebra.symbol(name, samples)))
             dims = ([len(sizes)] if stated else []) if is_a_shape else sizes
@@ -131,8 +132,8 @@ class Proof:
             facts.update(zip(outputs, self._completed(node, drafts, facts), strict=True))
             return
         operands = tuple(facts.get(name) if name else 0 for name in node.input[:])
-        settings = tuple(attribute.SerializeToString() for attribute in node.attribute[:])
-        question = (node.op_type, node.domain, settings, operands, tuple(map(bool, outputs)), self.algebra.always_runs)
+        written = tuple(map(bool, outputs))
+        question = (node.op_type, node.domain, settings_of(node), operands, written, self.algebra.always_runs)
         if (answer := self._answers.get(question)) is None:
             drafts = [_Draft()] * len(outputs) if None in operands else self._drafts(node, facts)
             answer = self._completed(node, drafts, facts)
@@ -228,8 +229,8 @@ class Proof:
     def _loop(self, step: Step, facts: Facts) -> Iterator[_Draft]:
         counter, true = Fact(TensorProto.INT64, ()), self._constant(numpy_helper.from_array(np.array(True)))
         state = list(map(self._shape_alone, step.inputs[2:]))
-        going, *results = self._results(step.setting("body"), [counter, true, *state], facts)
-        to_the_end = not step.node.input[1] or all(it and it.elements == [1] for it in (step.inputs[1], going))
+        condition, *results = self._results(step.setting("body"), [counter, true, *state], facts)
+        to_the_end = not step.node.input[1] or all(it and it.elements == [1] for it in (step.inputs[1], condition))
         count = step.inputs[0].elements if to_the_end and step.inputs[0] else None
         for draft in _after_steps(state, results, self.algebra.most(count[0], 0) if count else None):
             yield draft._replace(follows_data=not count)
@@ -241,12 +242,9 @@ class Proof:
         own: Facts = {tensor.name: self._constant(tensor) for tensor in body.initializer}
         own.update(zip((value.name for value in body.input), inputs, strict=True))
         facts = ChainMap(own, outer)
-        before, self.algebra.always_runs = self.algebra.always_runs, False
-        try:
+        with self.algebra.in_a_body():
             for node in body.node:
                 self._add(node, node.output[:], facts)
-        finally:
-            self.algebra.always_runs = before
         return [self._current(facts.get(value.name)) for value in body.output]
 
 
@@ -278,5 +276,6 @@ def _after_steps(state: Sequence[Fact | None], results: Sequence[Fact | None], s
     """What holds of the first step holds of all, if it leaves the state's shapes as they were."""
     steady = all(old and new and old.dims == new.dims for old, new in zip(state, results, strict=False))
     for at, it in enumerate(results):
-        dims = [steps] * (at >= len(state)) + _outside(it.dims) if it and steady else None
+        stacked = [steps] if at >= len(state) else []
+        dims = stacked + _outside(it.dims) if it and steady else None
         yield _Draft(it.elem_type if it else 0, dims)

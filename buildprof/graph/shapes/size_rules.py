@@ -11,16 +11,13 @@ import numpy as np
 
 from buildprof.schema.shapes import LARGEST_DIM
 
+from ..ops import BROADCASTING
 from .polynomials import Size, product
 from .size_algebra import Algebra
 from .size_facts import Step, Unproved
 from .size_values import whole_number
 
 Shapes = Sequence[Sequence[Size | None]]  # of the first outputs; None for a dimension that is unknown
-_BROADCASTING = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "And", "Or", "Xor", "Equal"),
-    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
-)
 
 
 def _broadcast(algebra: Algebra, *shapes: Sequence[Size]) -> list[Size]:
@@ -233,7 +230,7 @@ def _space_to_depth(step: Step) -> Shapes:
 
 
 RULES: dict[str, Callable[[Step], Shapes]] = {
-    **dict.fromkeys(_BROADCASTING, _elementwise),
+    **dict.fromkeys(BROADCASTING, _elementwise),
     **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose", "MaxPool", "AveragePool", "LpPool"), _windows),
     **dict.fromkeys(("MatMul", "MatMulInteger"), _matmul),
     **dict.fromkeys(("Resize", "Upsample"), _resize),

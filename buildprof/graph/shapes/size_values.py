@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from ..ops import RESHAPING, STRUCTURAL_TYPES, asked_axes, node_like
 from .polynomials import Polynomial, Size, Value, product
 from .propagation import Propagator, known_tensor
 from .size_algebra import Algebra, as_size
 from .size_facts import Step, Unproved
 
-_WHOLE_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _LARGEST_EXACT_FLOAT = 1 << 24
-_KEEPING_ORDER = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 # Ops that only move elements, and the inputs that they take them from.
 _MOVING: dict[str, Sequence[int]] = {
     **dict.fromkeys(("Gather", "GatherElements", "Slice", "Split", "Transpose", "Expand", "Tile"), (0,)),
@@ -63,14 +62,14 @@ def elements_of(step: Step, output: int, elem_type: int, dims: Sequence[int], on
     """Raises Unproved if they are not known."""
     op = step.node.op_type
     if op == "Shape":
-        return step.dims()[step.setting("start", 0) : step.setting("end")]
+        return step.dims()[asked_axes(step.node)]
     if op == "Size":
         return [product(step.dims())]
-    if op in _KEEPING_ORDER:
+    if op in RESHAPING:
         return list(step.operand(0))
     if op == "Concat" or (op in _MOVING and step.setting("reduction", b"none") == b"none"):
         return _moved(step, _MOVING.get(op, range(len(step.inputs))), output, onnx)
-    if op in ("ReduceProd", "ReduceSum") and elem_type in _WHOLE_TYPES and set(dims) <= {1}:
+    if op in ("ReduceProd", "ReduceSum") and elem_type in STRUCTURAL_TYPES and set(dims) <= {1}:
         return [(product if op == "ReduceProd" else sum)(step.operand(0))]
     operands = [step.input(slot) for slot in range(len(step.inputs))]
     function = _on_elements(step, [it.elem_type for it in operands], elem_type)
@@ -92,7 +91,7 @@ def whole_number(algebra: Algebra, value: Value) -> Size | None:
 
 def _on_elements(step: Step, given: Sequence[int], result: int) -> Callable[..., Value]:
     op, algebra = step.node.op_type, step.algebra
-    if {*given, result} <= {*_WHOLE_TYPES}:
+    if {*given, result} <= {*STRUCTURAL_TYPES}:
         if op == "Cast":
             return lambda a: 1 - _ON_WHOLE_NUMBERS["Equal"](algebra, a, 0) if result == TensorProto.BOOL else a
         if op == "Mod" and step.setting("fmod"):
@@ -129,9 +128,7 @@ def _moved(step: Step, sources: Sequence[int], output: int, onnx: Propagator) ->
         scope[str(slot)] = known_tensor(numpy_helper.from_array(places.reshape(step.input(slot).for_onnx.dims)))
         elements += own
     inputs = [str(slot) if it else "" for slot, it in enumerate(step.inputs)]
-    node = helper.make_node(step.node.op_type, inputs, [f"y{at}" for at in range(len(step.node.output))])
-    node.attribute.extend(step.node.attribute)
-    onnx.step(node, scope)
+    onnx.step(node_like(step.node, inputs, [f"y{at}" for at in range(len(step.node.output))]), scope)
     if (moved := scope[f"y{output}"].value) is None:
         raise Unproved
     return [elements[place] for place in numpy_helper.to_array(moved).flat]

@@ -16,10 +16,11 @@ from buildprof.schema.shapes import Dims, Profile, ShapeRange
 
 from ..dataflow import Dataflow
 from ..io.load import with_weights_of
-from ..model import Model, copy_of, dims_of, model_like, tensor_bytes
+from ..model import Model, copy_of, graph_like, static_dims, tensor_bytes
 from ..reference.onnxruntime_run import brief, evaluate
 from ..reference.sample_inputs import sample_inputs
-from .profiles import distinct_points, pinned, profile_points
+from ..walk import refill
+from .profiles import pinned, profile_points
 from .shape_inference import shapes_at
 from .size_facts import Fact
 from .size_formulas import Formula, add_formulas, label
@@ -56,7 +57,7 @@ class TensorTable(Struct, frozen=True):
 
 def measure_tensors(source: Path, graph: Path, profiles: tuple[Profile, ...], may_run: bool) -> TensorTable:
     """Runs in a subprocess. Running the model is the surest way to its shapes, but a large one takes too long."""
-    model = with_weights_of(source, onnx.load(graph))
+    model = with_weights_of(source, graph)
     flow = Dataflow(model)
     heavy = sum(map(tensor_bytes, model.weights.values())) > _MOST_WEIGHT_BYTES_TO_RUN
     if may_run and not heavy and len(model.proto.graph.node) <= _MOST_NODES_TO_RUN:
@@ -92,7 +93,7 @@ def table_without_running(flow: Dataflow, profiles: tuple[Profile, ...]) -> tupl
 
 def _by_running(flow: Dataflow, profiles: tuple[Profile, ...]) -> TensorTable:
     model, points = flow.model, profile_points(profiles)
-    inferred = infer_values(model, points[1])
+    inferred = _inferred_at(model, points[1])
     proof = Proof(flow, profiles, {})
     proved = _table(flow, profiles, proof, flow.data, None).tensors
     types = {name: value.type.tensor_type.elem_type for name, value in inferred.items()}
@@ -107,7 +108,7 @@ def _by_running(flow: Dataflow, profiles: tuple[Profile, ...]) -> TensorTable:
         raise
     except Exception as error:  # onnxruntime's errors share no other base class
         not_run = brief(error)
-        samples = [_static_shapes(inferred if point == points[1] else infer_values(model, point)) for point in points]
+        samples = [_static_shapes(inferred if point == points[1] else _inferred_at(model, point)) for point in points]
     sampled = {
         name: Sampled(types[name], tuple(sample[name] for sample in samples))
         for name in (*points[0], *names)
@@ -165,16 +166,16 @@ def _table(
 def without_stale_shapes(model: Model) -> Model:
     """Exporters and editors leave wrong shapes behind. Only a plugin's are kept, since nothing else knows them."""
     proto = copy_of(model.proto)
-    unknown = {
-        name for node in proto.graph.node if not onnx.defs.has(node.op_type, node.domain) for name in node.output
-    }
-    kept = [value for value in proto.graph.value_info if value.name in unknown]
-    proto.graph.ClearField("value_info")
-    proto.graph.value_info.extend(kept)
+    drop_stale_shapes(proto.graph)
     return model.with_proto(proto)
 
 
-def infer_values(model: Model, point: Sample) -> dict[str, ValueInfoProto]:
+def drop_stale_shapes(graph: GraphProto) -> None:
+    of_plugins = {name for node in graph.node if not onnx.defs.has(node.op_type, node.domain) for name in node.output}
+    refill(graph.value_info, (value for value in graph.value_info if value.name in of_plugins))
+
+
+def _inferred_at(model: Model, point: Sample) -> dict[str, ValueInfoProto]:
     proto = pinned(without_stale_shapes(model), [point]).with_weights_as_inputs()
     for output in proto.graph.output:
         output.type.tensor_type.ClearField("shape")
@@ -184,32 +185,19 @@ def infer_values(model: Model, point: Sample) -> dict[str, ValueInfoProto]:
 
 
 def _static_shapes(values: dict[str, ValueInfoProto]) -> Sample:
-    shapes = {}
-    for name, value in values.items():
-        dims = dims_of(value)
-        if dims is not None and len(numbers := tuple(dim for dim in dims if isinstance(dim, int))) == len(dims):
-            shapes[name] = numbers
-    return shapes
+    return {name: dims for name, value in values.items() if (dims := static_dims(value)) is not None}
 
 
 def _observe(model: Model, names: list[str], points: list[Sample]) -> list[Sample]:
     probes = {name: f"buildprof_shape_{index}" for index, name in enumerate(names)}
     source = model.proto.graph
-    graph = GraphProto(
-        name=source.name,
-        initializer=source.initializer,
-        sparse_initializer=source.sparse_initializer,
-        input=source.input,
-        output=[*source.output, *(ValueInfoProto(name=probe) for probe in probes.values())],
-    )
+    graph = graph_like(source, node=[], value_info=[])
+    graph.output.extend(ValueInfoProto(name=probe) for probe in probes.values())
     for node in source.node:
         graph.node.append(node)
         for name in filter(probes.__contains__, node.output):
             graph.node.add(op_type="Shape", input=[name], output=[probes[name]])
-    distinct = distinct_points(points)
-    feeds = [sample_inputs(model, point, plain=True) for point in distinct]
-    samples = {
-        number: distinct[number] | {name: tuple(outputs[probe].tolist()) for name, probe in probes.items()}
-        for number, outputs in enumerate(evaluate(model.with_proto(model_like(model.proto, graph)), feeds))
-    }
-    return [samples[distinct.index(point)] for point in points]
+    distinct = [point for at, point in enumerate(points) if point not in points[:at]]
+    runs = evaluate(model.with_graph(graph), [sample_inputs(model, point, plain=True) for point in distinct])
+    seen = [{name: tuple(outputs[probe].tolist()) for name, probe in probes.items()} for outputs in runs]
+    return [point | seen[distinct.index(point)] for point in points]

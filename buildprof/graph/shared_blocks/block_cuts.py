@@ -13,7 +13,7 @@ from buildprof.schema.shapes import Profile
 
 from ..dataflow import SHAPE_READERS, Dataflow, tensors_read_as_shapes
 from ..fp16.conversion import types_in
-from ..model import Model, copy_of
+from ..model import Model
 from ..partition.cuts import CutPlanner, ranges_between
 from ..scratch import TransformError
 from ..shapes.tensor_table import TensorTable, table_without_running, without_stale_shapes
@@ -39,7 +39,7 @@ def cut_at_blocks(
     layout = layout_of(without_rejoined_slices(flow))
     if (untied := with_tables_sized_by_inputs(layout.flow, table)) is not layout.flow:
         layout = max(layout, layout_of(untied), key=lambda it: it.nodes_in_whole_blocks)
-    flow = Dataflow(_reordered(layout), flow.also_data_nodes)
+    flow = flow.of(_reordered(layout))
     planner = CutPlanner(flow, table)
     blocks = layout.blocks(np.where(planner.allowed, planner.traffic, np.inf).tolist())
     pieces = blocks.pieces(blocks.stages(layout.repeats), blocks_in_a_piece)
@@ -104,7 +104,6 @@ def _shared_tensors_made_from_shapes(flow: Dataflow) -> Iterator[str]:
 def _reordered(layout: Layout) -> Model:
     flow = layout.flow
     places = {flow.data_nodes[at].name: place for place, at in enumerate(layout.order)}
-    proto = copy_of(flow.model.proto)
-    proto.graph.ClearField("node")
-    proto.graph.node.extend(flow.model.index.running_order([places.get(name, -1) for name in flow.model.nodes]))
-    return flow.model.with_proto(proto)
+    return flow.model.with_parts(
+        node=flow.model.index.running_order([places.get(name, -1) for name in flow.model.nodes])
+    )

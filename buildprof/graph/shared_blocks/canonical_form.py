@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto
 
 from buildprof.schema.shapes import Profile
 
 from ..dataflow import RANDOM_OPS, tensors_read_as_shapes
 from ..index import GraphIndex
-from ..io.weights import extent_of, is_external
+from ..io.weights import raw_bytes
 from ..model import Dim, Model
-from ..ops import quantizes
+from ..ops import STRUCTURAL_TYPES, node_like, quantizes, settings_of
 from ..partition.cuts import MOST_DIMENSIONS
 from ..partition.subgraphs import Subgraph
 from ..shapes.tensor_table import TensorTable
 from ..structure.block_layout import constant_behind
-from .constant_folding import STRUCTURAL_TYPES, folded
+from ..walk import post_order
+from .constant_folding import folded
 from .size_sources import with_shapes_from_own_inputs
 
 _ZERO_POINT = 2  # the operand of Q and DQ that TensorRT wants to be a constant zero
@@ -47,9 +48,8 @@ def slot_name(index: int) -> str:
 def form_of(subgraph: Subgraph, table: TensorTable, dims: Mapping[str, Sequence[Dim]]) -> Form:
     """`dims` are those of the subgraph's inputs, in which equal names mean equal sizes."""
     model = subgraph.model
-    form = Form(model, subgraph.profiles, [value.name for value in model.proto.graph.output])
-    nodes = list(folded(with_shapes_from_own_inputs(model, table, dims), model))
-    writers = GraphIndex(nodes).writers
+    form = Form(model, subgraph.profiles, [value.name for value in model.outputs])
+    index = GraphIndex(folded(with_shapes_from_own_inputs(model, table, dims), model))
     as_shapes = tensors_read_as_shapes(model)
     numbers: dict[str, int] = {"": -1}  # of each tensor, by when it was first met
     first_names: dict[Hashable, list[str]] = {}
@@ -62,7 +62,7 @@ def form_of(subgraph: Subgraph, table: TensorTable, dims: Mapping[str, Sequence[
         return name
 
     def operand(name: str, is_a_zero_point: bool) -> str:
-        constant = constant_behind(model, writers, name)
+        constant = constant_behind(model, index.writers, name)
         if constant is None:
             if name not in numbers and name not in renamed:
                 form.inputs.append(meet(name, "input"))
@@ -79,18 +79,17 @@ def form_of(subgraph: Subgraph, table: TensorTable, dims: Mapping[str, Sequence[
             form.constants[first_names[content][0]] = constant
         return first_names[content][0]
 
-    for node in _by_operand_order(form.outputs, writers, model):
+    for node in _by_operand_order(form.outputs, index, model):
         zero_points = node.input[_ZERO_POINT:] if quantizes(node) else ()
         inputs = [operand(name, name in zero_points) for name in node.input[:]]
-        attributes = tuple(it.SerializeToString() for it in node.attribute[:])
-        line = (node.op_type, node.domain, attributes, tuple(map(numbers.get, inputs)), tuple(map(bool, node.output)))
+        wiring = tuple(map(numbers.get, inputs)), tuple(map(bool, node.output))
+        line = (node.op_type, node.domain, settings_of(node), *wiring)
         # One exporter computes a shape twice where another, or the same in the next block, does it once.
         if line in first_names and node.op_type not in RANDOM_OPS and set(node.output).isdisjoint(form.outputs):
             renamed.update(zip(node.output, first_names[line], strict=True))
             continue
         first_names[line] = [name and meet(name, line) for name in node.output]
-        form.nodes.append(helper.make_node(node.op_type, inputs, node.output, node.name, domain=node.domain))
-        form.nodes[-1].attribute.extend(node.attribute)
+        form.nodes.append(node_like(node, inputs, node.output, node.name))
 
     types = {value.name: value.type.tensor_type.elem_type for value in model.inputs}
     ranges = [[profile[name] for profile in subgraph.profiles] for name in form.inputs]
@@ -109,24 +108,12 @@ def numbered_dims(form: Form, dims: Mapping[str, Sequence[Dim]]) -> list[list[Di
 
 
 def content_digest(tensor: TensorProto, model: Model) -> bytes:
-    if not is_external(tensor):
-        return hashlib.sha256(
-            tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
-        ).digest()
-    path, offset, length = extent_of(tensor, model.source)
-    with path.open("rb") as file:
-        file.seek(offset)
-        return hashlib.sha256(file.read(length)).digest()
+    return hashlib.sha256(raw_bytes(tensor, model.source)).digest()
 
 
-def _by_operand_order(outputs: Sequence[str], writers: Mapping[str, NodeProto], model: Model) -> Iterator[NodeProto]:
-    seen, stack = set[str](), [(writers[name], False) for name in reversed(outputs)]
-    while stack:
-        node, operands_done = stack.pop()
-        if operands_done:
-            yield node
-        elif node.name not in seen:
-            seen.add(node.name)
-            stack.append((node, True))
-            computed = (it for it in node.input[::-1] if it in writers and constant_behind(model, writers, it) is None)
-            stack.extend((writers[name], False) for name in computed)
+def _by_operand_order(outputs: Sequence[str], index: GraphIndex, model: Model) -> list[NodeProto]:
+    def operands(at: int) -> list[int]:
+        written = (it for it in index.nodes[at].input[:] if it in index.position)
+        return [index.position[it] for it in written if constant_behind(model, index.writers, it) is None]
+
+    return [index.nodes[at] for at in post_order([index.position[name] for name in outputs], operands)]

@@ -11,36 +11,30 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ..io.weights import is_external
 from ..model import Model, copy_named
-from ..ops import constant_value, quantizes
+from ..ops import STRUCTURAL_TYPES, constant_value, node_like, quantizes
 from ..shapes.propagation import Propagator, known_tensor
 
-STRUCTURAL_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)  # sizes, axes and indices
 _MOST_VALUES = 64
 
 
 def folded(nodes: Iterable[NodeProto], model: Model) -> Iterator[NodeProto]:
     """Of `model`'s nodes, or those that stand for them. What is computed from a trained weight stays as it is."""
     values = {name: it for name, it in model.constants.items() if name not in model.weights and _is_a_setting(it)}
-    outputs = {value.name for value in model.proto.graph.output}
+    outputs = {value.name for value in model.outputs}
     opsets = ModelProto(opset_import=model.proto.opset_import).SerializeToString()
     for node in nodes:
         inputs, result = node.input[:], None
         if node.op_type == "Constant":
             result = constant_value(node)
         elif inputs and all(name in values for name in inputs) and len(node.output) == 1 and not quantizes(node):
-            plain = helper.make_node(node.op_type, [str(at) for at in range(len(inputs))], ["y"], domain=node.domain)
-            plain.attribute.extend(node.attribute)
+            plain = node_like(node, [str(at) for at in range(len(inputs))], ["y"])
             operands = tuple(copy_named(values[name], "").SerializeToString() for name in inputs)
             result = _evaluated(plain.SerializeToString(), operands, opsets)
-        if result is None or node.output[0] in outputs or not _is_a_setting(result):
-            yield node
-            continue
-        values[node.output[0]] = result
-        yield (
-            node
-            if node.op_type == "Constant"
-            else helper.make_node("Constant", [], node.output, node.name, value=result)
-        )
+        if result is not None and node.output[0] not in outputs and _is_a_setting(result):
+            values[node.output[0]] = result
+            if node.op_type != "Constant":
+                node = helper.make_node("Constant", [], node.output, node.name, value=result)
+        yield node
 
 
 def _is_a_setting(tensor: TensorProto) -> bool:

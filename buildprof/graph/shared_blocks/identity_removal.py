@@ -5,8 +5,7 @@ from __future__ import annotations
 from onnx import NodeProto
 
 from ..dataflow import Dataflow
-from ..model import copy_of
-from ..walk import bodies_of, reads
+from ..walk import bodies_of, reads, rewire
 
 
 def without_copies(flow: Dataflow) -> Dataflow:
@@ -23,14 +22,11 @@ def without_copies(flow: Dataflow) -> Dataflow:
             names[target], outputs[source] = source, target
     if not names:
         return flow
-    proto = copy_of(flow.model.proto)
-    nodes = [node for node in proto.graph.node if names.keys().isdisjoint(node.output)]
-    for node in nodes:
-        sources = (names.get(name, name) for name in node.input[:])
-        node.input[:], node.output[:] = ([outputs.get(it, it) for it in side] for side in (sources, node.output))
-    proto.graph.ClearField("node")
-    proto.graph.node.extend(nodes)
-    return Dataflow(flow.model.with_proto(proto), flow.also_data_nodes)
+    model = flow.model.with_parts(node=[it for it in flow.model.proto.graph.node if names.keys().isdisjoint(it.output)])
+    renamed = outputs | {copy: outputs.get(source, source) for copy, source in names.items()}
+    for node in model.proto.graph.node:
+        rewire(node, renamed)
+    return flow.of(model)
 
 
 def is_a_copy(node: NodeProto) -> bool:

@@ -20,7 +20,7 @@ def check_caches_stay_in_place(pieces: Sequence[Piece]) -> None:
     overwritten: set[str] = set()
     for piece in pieces:
         model, inputs = piece.model, {value.name for value in piece.model.inputs}
-        outputs = {value.name for value in model.proto.graph.output}
+        outputs = {value.name for value in model.outputs}
         for name in sorted(it for it in inputs if piece.tensors.get(it, it) in overwritten):
             if name in outputs or any(node.op_type not in SHAPE_READERS for node in model.index.readers(name)):
                 cache = piece.tensors.get(name, name)

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
 from ..io.weights import array_of
+from ..ops import attribute_of
 from ..shapes.tensor_table import Tensor
 from .twin_kinds import Member
 
@@ -22,24 +23,19 @@ def fold_batch_norms(member: Member, normalized: Mapping[str, Tensor], source: P
 
     The parser would fold them alike, but under names of its own. Left unfolded, a variance may not fit 16 bits.
     """
-    stored = {it.name: it for it in member.constants} | {name: parts[0] for name, parts in member.weights.items()}
-    replaced: set[str] = set()
+    stored, replaced = member.stored, set[str]()
     for node in [it for it in member.nodes if it.op_type == "BatchNormalization" and it.name in normalized]:
         operands, tensor = node.input[1:], normalized[node.name]
         if any(node.output[1:]) or not all(it in stored and len(stored[it].dims) == 1 for it in operands):
             continue
         scale, bias, mean, variance = (array_of(stored[it], source).astype(np.float64) for it in operands)
-        epsilon = next((it.f for it in node.attribute if it.name == "epsilon"), _DEFAULT_EPSILON)
+        epsilon = attribute_of(node, "epsilon", _DEFAULT_EPSILON)
         gain, stem = scale / np.sqrt(variance + epsilon), f"buildprof_norm{member.nodes.index(node)}"
         shape, dtype = (1, -1, *[1] * (len(tensor.shapes[0]) - 2)), helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         for name, values in ((f"{stem}_gain", gain), (f"{stem}_shift", bias - mean * gain)):
             member.weights[name] = [numpy_helper.from_array(values.reshape(shape).astype(dtype), name)]
-        _replace(
-            member,
-            node,
-            helper.make_node("Mul", [node.input[0], f"{stem}_gain"], [stem], node.name),
-            helper.make_node("Add", [stem, f"{stem}_shift"], node.output[:1], stem),
-        )
+        scaled = helper.make_node("Mul", [node.input[0], f"{stem}_gain"], [stem], node.name)
+        _replace(member, node, scaled, helper.make_node("Add", [stem, f"{stem}_shift"], node.output[:1], stem))
         replaced.update(operands)
     for name in replaced.difference(name for node in member.nodes for name in node.input):
         member.weights.pop(name, None)

@@ -13,7 +13,7 @@ from buildprof.schema.cures import Sharing
 from buildprof.schema.trials import Refittable, StoredWeight
 
 from ..digests import template_digest
-from ..model import Dim, Model, dims_of, model_like, tensor_bytes
+from ..model import Dim, Model, dims_of, tensor_bytes, unnamed
 from ..partition.subgraphs import Extractor, Subgraph, with_entry_casts
 from ..scratch import TransformError
 from ..shapes.tensor_table import Tensor
@@ -64,15 +64,11 @@ def shared_pieces(variant: Variant, cuts: BlockCuts, how: Sharing) -> list[Piece
     aliases = {name: f"{name}_buildprof_fp16" for name in carried & outside}
     maker = _PieceMaker(variant, cuts, how, aliases, {aliases.get(name, name) for name in carried})
     pieces = {cut.span: it for members in kinds.values() for cut, it in zip(members, maker.make(members), strict=True)}
-    before = [maker.cast(name, alias, name) for name, alias in aliases.items() if name not in cuts.flow.position]
-    return before + [
-        piece
-        for cut in extracted
-        for piece in (
-            pieces[cut.span],
-            *(maker.cast(aliases[it], it, it) for it in aliases if cuts.flow.position.get(it, -1) in cut.span),
-        )
-    ]
+    chain = [maker.cast(name, alias, name) for name, alias in aliases.items() if name not in cuts.flow.position]
+    for cut in extracted:
+        chain.append(pieces[cut.span])
+        chain += (maker.cast(aliases[it], it, it) for it in aliases if cuts.flow.position.get(it, -1) in cut.span)
+    return chain
 
 
 def _extracted(variant: Variant, cuts: BlockCuts) -> list[_Extracted]:
@@ -94,13 +90,12 @@ def _extracted(variant: Variant, cuts: BlockCuts) -> list[_Extracted]:
 
 
 def _with_inputs(cut: _Extracted, unread: Sequence[ValueInfoProto], variant: Variant) -> _Extracted:
-    proto = model_like(cut.subgraph.model.proto, cut.subgraph.model.proto.graph)
     new = [value for value in unread if value.name not in cut.dims]
-    proto.graph.input.extend(new)
+    model = cut.subgraph.model.with_parts(input=[*cut.subgraph.model.inputs, *new])
     profiles = tuple(user | own for user, own in zip(variant.profiles, cut.subgraph.profiles, strict=True))
     form = cut.form and replace(cut.form, inputs=[*cut.form.inputs, *(it.name for it in unread)], profiles=profiles)
     dims = cut.dims | {value.name: dims_of(value) or () for value in new}
-    return _Extracted(cut.span, Subgraph(cut.subgraph.model.with_proto(proto), profiles), dims, form)
+    return _Extracted(cut.span, Subgraph(model, profiles), dims, form)
 
 
 def _carried(kinds: Iterable[Sequence[_Extracted]], cuts: BlockCuts) -> set[str]:
@@ -180,16 +175,13 @@ class _PieceMaker:
     def cast(self, source: str, target: str, like: str) -> Piece:
         """Between the model's FP32 binding and the twins' FP16 one."""
         tensor, model = self.cuts.table.tensors[like], self.variant.model
-        stated = next(it for it in (*model.inputs, *model.proto.graph.output) if it.name == like)
-        dims = [dim if isinstance(dim, int) else None for dim in tensor.dims]
-        given, taken = (
-            stated if name == like else helper.make_tensor_value_info(name, tensor.elem_type, dims)
-            for name in (source, target)
-        )
+        stated = next(it for it in (*model.inputs, *model.outputs) if it.name == like)
+        inner = helper.make_tensor_value_info(self.aliases[like], tensor.elem_type, unnamed(tensor.dims))
+        given, taken = (stated, inner) if source == like else (inner, stated)
         node = helper.make_node("Identity", [source], [target], self.aliases[like])
         graph = GraphProto(name=model.proto.graph.name, node=[node], input=[given], output=[taken])
         profiles = tuple({source: tensor.range_in(index)} for index in range(len(self.variant.profiles)))
-        piece = self._plain(Subgraph(model.with_proto(model_like(model.proto, graph)), profiles), range(0))
+        piece = self._plain(Subgraph(model.with_graph(graph), profiles), range(0))
         digest = template_digest(replace(piece.model, weights={}))
         return replace(piece, build_input=replace(piece.build_input, weightless_digest=digest))
 
@@ -197,20 +189,22 @@ class _PieceMaker:
         return replace(self.variant.written(subgraph, span), fp16=self._fp16_bindings(subgraph.model, {}))
 
     def _fp16_bindings(self, model: Model, tensors: Mapping[str, str]) -> frozenset[str]:
-        bindings = (value.name for value in (*model.inputs, *model.proto.graph.output))
+        bindings = (value.name for value in (*model.inputs, *model.outputs))
         return frozenset(name for name in bindings if tensors.get(name, name) in self.fp16)
 
     def _member(
         self, kind: Kind, cut: _Extracted, form: Form, *, shared: bool, refitted: bool
     ) -> tuple[Subgraph, OwnWeights, dict[str, str]]:
         source = cut.subgraph.model
-        stated = {value.name: value for value in (*source.inputs, *source.proto.graph.output)}
+        stated = {value.name: value for value in (*source.inputs, *source.outputs)}
         inputs, outputs = [stated[name] for name in form.inputs], [stated[name] for name in form.outputs]
         names = {name: f"buildprof_in{at}" for at, name in enumerate(form.inputs)}
         names |= {name: f"buildprof_out{at}" for at, name in enumerate(form.outputs)}
         if shared:
             sides = zip([*inputs, *outputs], [*numbered_dims(form, cut.dims), *map(_anonymous, outputs)], strict=True)
-            values = [helper.make_tensor_value_info(names[it.name], _type(it), dims) for it, dims in sides]
+            values = [
+                helper.make_tensor_value_info(names[it.name], it.type.tensor_type.elem_type, dims) for it, dims in sides
+            ]
             inputs, outputs = values[: len(inputs)], values[len(inputs) :]
         else:  # for the cache: the names of the tensors at its cuts depend on the model's depth
             outside = {value.name for value in self.variant.model.inputs}.union(self.cuts.flow.outputs)
@@ -226,11 +220,8 @@ class _PieceMaker:
             pass_weights_through_layers(member)
         if self.how.entry_casts:
             flatten_trigonometry(member.nodes, self._first_inputs(form))
-        narrow = member.doubles_as_floats() if shared and self.how.weights == "inputs" else {}
-        graph = GraphProto(
-            name=source.proto.graph.name, node=member.nodes, initializer=member.constants, input=inputs, output=outputs
-        )
-        model = source.with_proto(model_like(source.proto, graph))
+        narrow = member.doubles_as_floats() if shared and self.how.weights == "inputs" else []
+        model = source.with_parts(node=member.nodes, initializer=member.constants, input=inputs, output=outputs)
         profiles = tuple({names.get(name, name): profile[name] for name in form.inputs} for profile in form.profiles)
         if self.how.entry_casts:
             model = with_entry_casts(Subgraph(model, profiles)).model
@@ -263,10 +254,6 @@ class _PieceMaker:
         return self.variant.scratch.folder / f"{model.digest[:16]}.weights"
 
 
-def _type(value: ValueInfoProto) -> int:
-    return value.type.tensor_type.elem_type
-
-
 def _anonymous(value: ValueInfoProto) -> list[Dim] | None:
     dims = dims_of(value)
-    return None if dims is None else [dim if isinstance(dim, int) else None for dim in dims]
+    return None if dims is None else [*unnamed(dims)]

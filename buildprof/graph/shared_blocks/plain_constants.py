@@ -13,10 +13,9 @@ from onnx import AttributeProto, TensorProto
 
 from ..io.weights import array_of
 from ..model import Model
-from ..ops import quantizes
+from ..ops import STRUCTURAL_TYPES, quantizes
 from ..partition.cuts import MOST_DIMENSIONS
 from ..walk import bodies_of
-from .constant_folding import STRUCTURAL_TYPES
 
 # Of GELU, of position tables, and of masks.
 _FAMOUS = (0.044715, math.sqrt(2 / math.pi), 1.702, math.log(10000), math.log(2), math.pi, 2 * math.pi, 0.0, math.inf)

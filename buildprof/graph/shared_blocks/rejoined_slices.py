@@ -7,7 +7,7 @@ from onnx import NodeProto, helper, numpy_helper
 
 from ..dataflow import Dataflow
 from ..io.weights import is_external
-from ..model import Model, copy_of
+from ..model import Model
 from ..structure.block_layout import constant_behind
 
 _TO_THE_END = np.iinfo(np.int32).max  # or more: no axis of TensorRT's tensors is longer
@@ -19,10 +19,11 @@ def without_rejoined_slices(flow: Dataflow) -> Dataflow:
     wholes = {node.name: whole for node in concats if (whole := _whole_of(node, flow.model))}
     if not wholes:
         return flow
-    proto = copy_of(flow.model.proto)
-    for node in (node for node in proto.graph.node if node.name in wholes):
-        node.CopyFrom(helper.make_node("Identity", [wholes[node.name]], node.output, node.name))
-    return Dataflow(flow.model.with_proto(proto), flow.also_data_nodes)
+    nodes = (
+        helper.make_node("Identity", [wholes[name]], node.output, name) if name in wholes else node
+        for name, node in flow.model.nodes.items()
+    )
+    return flow.of(flow.model.with_parts(node=list(nodes)))
 
 
 def _whole_of(concat: NodeProto, model: Model) -> str | None:

@@ -12,11 +12,10 @@ from onnx import NodeProto, helper, numpy_helper
 from ..dataflow import Dataflow
 from ..index import GraphIndex
 from ..model import Dim, Model, copy_of
-from ..ops import opset_of
+from ..ops import PRODUCT_PREFIXES, asked_axes, node_like, opset_of
 from ..shapes.tensor_table import TensorTable
 from ..walk import bodies_of
 
-PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention")
 _FIRST_OPSET_WITH_WHOLE_MIN = 12
 _DEEPEST_FORMULA = 6
 
@@ -46,7 +45,7 @@ def with_inputs_measured_before_casts(flow: Dataflow) -> Dataflow:
     for node in proto.graph.node:
         if node.output[0] in inputs:
             node.input[0] = inputs[node.output[0]]
-    return Dataflow(flow.model.with_proto(proto), flow.also_data_nodes)
+    return flow.of(flow.model.with_proto(proto))
 
 
 def with_tables_sized_by_inputs(flow: Dataflow, table: TensorTable) -> Dataflow:
@@ -58,31 +57,26 @@ def with_tables_sized_by_inputs(flow: Dataflow, table: TensorTable) -> Dataflow:
     copies: dict[str, str] = {}
     new: list[NodeProto] = []
     tables = {flow.data_nodes[at].name for at in _sized_from_elsewhere(flow)}
-    behind = _shape_nodes_behind(flow, [name for node in flow.data_nodes if node.name in tables for name in node.input])
+    behind = flow.shape_nodes_behind(name for node in flow.data_nodes if node.name in tables for name in node.input)
     for node in (node for node in flow.model.nodes.values() if node.name in behind):
         renamed = [name and f"{name}_buildprof_early" for name in node.output]
         tensor = table.tensors.get(flow.shapes_taken.get(node.output[0], ""))
         if node.op_type == "Shape" and tensor:
-            sizes = _asked_for(node, [_from(axes, dim, table, flow.model) for dim in tensor.dims])
+            sizes: list[Any] = [_from(axes, dim, table, flow.model) for dim in tensor.dims[asked_axes(node)]]
             if not sizes or None in sizes:
                 continue
             new += _shape_made_of(sizes, renamed[0], renamed[0])
         elif copies.keys().isdisjoint(node.input):
             continue
         else:
-            inputs = [copies.get(name, name) for name in node.input]
-            new.append(helper.make_node(node.op_type, inputs, renamed, max(renamed), domain=node.domain))
-            new[-1].attribute.extend(node.attribute)
+            new.append(node_like(node, [copies.get(name, name) for name in node.input], renamed, max(renamed)))
         copies.update((old, name) for old, name in zip(node.output, renamed, strict=True) if old)
     if not new:
         return flow
-    proto = copy_of(flow.model.proto)
-    for node in (node for node in proto.graph.node if node.name in tables):
+    old = list(copy_of(flow.model.proto).graph.node)
+    for node in (node for node in old if node.name in tables):
         node.input[:] = [copies.get(name, name) for name in node.input]
-    nodes = [*new, *proto.graph.node]
-    proto.graph.ClearField("node")
-    proto.graph.node.extend(GraphIndex(nodes).running_order())
-    return Dataflow(flow.model.with_proto(proto), flow.also_data_nodes)
+    return flow.of(flow.model.with_parts(node=GraphIndex([*new, *old]).running_order()))
 
 
 def with_shapes_from_own_inputs(
@@ -103,7 +97,7 @@ def with_shapes_from_own_inputs(
             for dim in (tensor.dims if tensor and tensor.fixed else dims.get(measured, ()))
         )
         sizes = [_Axis(measured, axis) if size is None else size for axis, size in enumerate(known)]
-        asked = _asked_for(node, sizes) if sizes else []
+        asked = sizes[asked_axes(node)] if sizes else []
         yield from _shape_made_of(asked, node.output[0], node.name) if asked else [node]
 
 
@@ -130,28 +124,14 @@ def _sized_from_elsewhere(flow: Dataflow) -> Iterator[int]:
     """Data nodes that come before any product, and need the shape of a tensor that they are not computed from."""
     ancestors: dict[int, int] = {}  # as bits
     for at, node in enumerate(flow.data_nodes):
-        sources = [flow.position[name] for name in flow.reads[at] if name in flow.position]
-        if node.op_type.startswith(PRODUCTS) or bodies_of(node) or not all(it in ancestors for it in sources):
+        sources = flow.sources[at]
+        if node.op_type.startswith(PRODUCT_PREFIXES) or bodies_of(node) or not all(it in ancestors for it in sources):
             continue
         ancestors[at] = 1 << at
         for source in sources:
             ancestors[at] |= ancestors[source]
         if not all(ancestors[at] >> flow.position[flow.shapes_taken[it]] & 1 for it in flow.shape_reads[at]):
             yield at
-
-
-def _shape_nodes_behind(flow: Dataflow, names: list[str]) -> set[str]:
-    nodes: set[str] = set()
-    while names:
-        if (node := flow.shape_nodes.get(names.pop())) and node.name not in nodes:
-            nodes.add(node.name)
-            names.extend(node.input)
-    return nodes
-
-
-def _asked_for(shape: NodeProto, sizes: list[Any]) -> list[Any]:
-    limits = {attribute.name: attribute.i for attribute in shape.attribute}
-    return sizes[limits.get("start", 0) : limits.get("end")]
 
 
 def _shape_made_of(sizes: Sequence[_Size], output: str, name: str) -> list[NodeProto]:

@@ -31,7 +31,7 @@ def _is_sparse(array: NDArray[Any], axis: int) -> bool:
     return bool(groups.sum(axis + 1, np.uint8).max() <= _KEPT)
 
 
-def prune(array: NDArray[Any], axes: Sequence[int]) -> None:
+def make_sparse(array: NDArray[Any], axes: Sequence[int]) -> None:
     """Changes `array`, so that it has the pattern along each of `axes`."""
     if axes:
         positions = np.ix_(*map(np.arange, array.shape))

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from onnx import NodeProto, TensorProto, helper
 
 from ..joined_products import SPLIT_SIZES_AS_AN_INPUT, join_products
-from ..model import copy_named
-from ..ops import opset_of, quantizes
+from ..model import copy_named, copy_of
+from ..ops import STRUCTURAL_TYPES, opset_of, quantizes
+from ..walk import rewire
 from .canonical_form import Form, content_digest, slot_name
-from .constant_folding import STRUCTURAL_TYPES
 from .plain_constants import is_a_plain_scalar, is_a_regular_table
 from .sparsity import sparse_axes
 
@@ -26,24 +26,24 @@ class Member:
     weights: dict[str, list[TensorProto]]  # its own; each is made of these, side by side
 
     @property
-    def real_scalars(self) -> set[str]:
-        tensors = {it.name: it for it in self.constants} | {name: parts[0] for name, parts in self.weights.items()}
-        return {
-            name for name, it in tensors.items() if it.dims[:] in ([], [1]) and it.data_type not in STRUCTURAL_TYPES
-        }
+    def stored(self) -> dict[str, TensorProto]:
+        """Its constants, and the first part of each weight."""
+        return {it.name: it for it in self.constants} | {name: parts[0] for name, parts in self.weights.items()}
 
-    def doubles_as_floats(self) -> dict[str, int]:
+    @property
+    def real_scalars(self) -> set[str]:
+        reals = {name: it for name, it in self.stored.items() if it.data_type not in STRUCTURAL_TYPES}
+        return {name for name, it in reals.items() if it.dims[:] in ([], [1])}
+
+    def doubles_as_floats(self) -> list[str]:
         """TensorRT binds a double input as FP32. Changes the nodes so that they widen such weights again."""
-        narrow = {
-            name: TensorProto.FLOAT for name, (it, *_) in self.weights.items() if it.data_type == TensorProto.DOUBLE
-        }
-        wide = {name: f"{name}_wide" for name in narrow}
+        wide = {name: f"{name}_wide" for name, (it, *_) in self.weights.items() if it.data_type == TensorProto.DOUBLE}
         for node in self.nodes:
-            node.input[:] = [wide.get(name, name) for name in node.input]
+            rewire(node, wide)
         self.nodes[:0] = [
-            helper.make_node("Cast", [name], [it], it, to=self.weights[name][0].data_type) for name, it in wide.items()
+            helper.make_node("Cast", [name], [it], it, to=TensorProto.DOUBLE) for name, it in wide.items()
         ]
-        return dict(narrow)
+        return list(wide)
 
 
 class Kind:
@@ -70,7 +70,8 @@ class Kind:
             trained = math.prod(tensors[0].dims) > 1
             contents = [content_digest(it, first.model) for it in tensors] if name in scales or not trained else []
             # A Q and its DQ fuse only if they have one scale, which exporters write twice.
-            sources = contents if name in scales else [tensor.name for tensor in tensors] * trained
+            sources: Sequence[Hashable] = [tensor.name for tensor in tensors] if trained else []
+            sources = contents if name in scales else sources
             self._names[name] = known.setdefault((described, *sources), name) if sources and all(sources) else name
             digest.update(self._names[name].encode())
             if self._names[name] == name:
@@ -87,11 +88,9 @@ class Kind:
         self.key = digest.hexdigest()[:24]  # retraining keeps it, unless the pattern changes
 
     def member(self, form: Form, renamed: Mapping[str, str], *, join: bool) -> Member:
-        names, nodes = {**self._names, **renamed}, []
-        for node in form.nodes:
-            nodes.append(copy := NodeProto())
-            copy.CopyFrom(node)
-            copy.input[:], copy.output[:] = ([names.get(it, it) for it in side] for side in (node.input, node.output))
+        names, nodes = {**self._names, **renamed}, list(map(copy_of, form.nodes))
+        for node in nodes:
+            rewire(node, names)
         fixed = {**form.constants, **{slot_name(index): form.slots[index] for index in self._fixed}}
         weights = {slot_name(index): [form.slots[index]] for index in self._own}
         member = Member(nodes, [copy_named(tensor, name) for name, tensor in fixed.items()], weights)

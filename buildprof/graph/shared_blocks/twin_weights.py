@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 from buildprof.schema.trials import StoredWeight
 from buildprof.util.files import replacing
 
-from ..io.weights import array_of, extent_of, is_external, place
+from ..io.weights import array_of, extent_of, is_external, place, raw_bytes
 from ..model import copy_named, tensor_bytes
-from .sparsity import prune
+from .sparsity import make_sparse
 
 _ALIGNMENT = 64
 _CHUNK_BYTES = 1 << 20
@@ -27,21 +27,22 @@ class OwnWeights:
     """External data stays where it is. The rest goes into one file, when it is first needed."""
 
     def __init__(
-        self, parts: Mapping[str, Sequence[TensorProto]], source: Path, file: Path, narrow: Mapping[str, int] = {}
+        self, parts: Mapping[str, Sequence[TensorProto]], source: Path, file: Path, as_fp32: Collection[str] = ()
     ) -> None:
-        """Each weight is its `parts`, side by side. Those in `narrow` are stored in that type."""
+        """Each weight is its `parts`, side by side. Those in `as_fp32` are narrowed to that."""
         self._source, self._file, self._writing = source, file.absolute(), threading.Lock()
         self._to_write: list[tuple[int, Sequence[TensorProto], int]] = []
         self.tensors: dict[str, TensorProto] = {}
         end = 0
         for name, (first, *others) in parts.items():
-            if is_external(first) and not others and name not in narrow:
+            if is_external(first) and not others and name not in as_fp32:
                 self.tensors[name] = copy_named(first, name)
                 continue
             dims = [*first.dims[:-1], sum(it.dims[-1] for it in parts[name])] if others else first.dims
-            data_type = narrow.get(name, first.data_type)
+            data_type = TensorProto.FLOAT if name in as_fp32 else first.data_type
             tensor = self.tensors[name] = TensorProto(name=name, data_type=data_type, dims=dims)
-            place(tensor, str(self._file), start := end + -end % _ALIGNMENT, tensor_bytes(tensor))
+            start = end + -end % _ALIGNMENT
+            place(tensor, str(self._file), start, tensor_bytes(tensor))
             self._to_write.append((start, parts[name], data_type))
             end = start + tensor_bytes(tensor)
 
@@ -61,14 +62,14 @@ class OwnWeights:
     def _bytes_of(self, parts: Sequence[TensorProto], data_type: int) -> Iterator[bytes | memoryview]:
         """A few rows at a time, which stay in the processor's cache."""
         if len(parts) == 1 and data_type == parts[0].data_type:
-            yield parts[0].raw_data or numpy_helper.from_array(array_of(parts[0], self._source)).raw_data
+            yield raw_bytes(parts[0], self._source)
             return
         arrays = [np.atleast_2d(array_of(part, self._source)) for part in parts]
         rows = max(1, _CHUNK_BYTES // max(1, sum(it[:1].nbytes for it in arrays)))
         for start in range(0, len(arrays[0]), rows):
             joined = np.concatenate([it[start : start + rows] for it in arrays], -1)
             if data_type != parts[0].data_type:
-                limits = np.finfo(helper.tensor_dtype_to_np_dtype(data_type))
+                limits = np.finfo(np.float32)
                 joined = np.clip(joined, limits.min, limits.max).astype(limits.dtype)
             yield joined.view(np.uint8).data
 
@@ -85,5 +86,5 @@ def placeholder(weight: TensorProto, seed: int, sparse_axes: Sequence[int]) -> T
     values = np.random.default_rng(seed).uniform(*_PLACEHOLDER_VALUES, _PLACEHOLDER_PERIOD)
     typed = values.astype(helper.tensor_dtype_to_np_dtype(weight.data_type))
     array = np.resize(typed, tuple(weight.dims))
-    prune(array, sparse_axes)
+    make_sparse(array, sparse_axes)
     return numpy_helper.from_array(array, weight.name)

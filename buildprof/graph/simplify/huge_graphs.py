@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Mapping
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from ..model import copy_named, copy_of, dims_of, model_like
+from ..model import copy_named, copy_of, dims_of, graph_like, model_like
 from ..ops import constant_value
 from ..partition.sections import Sections
-from ..walk import all_graphs, given_names, name_uniquely, prune
+from ..walk import all_graphs, name_uniquely, own_names, prune, rename_tensors
 
 Simplifier = Callable[[ModelProto], ModelProto]
 
@@ -31,12 +31,12 @@ def simplified_in_sections(simplify: Simplifier, model: ModelProto, nodes_in_eac
         leaving = {value.name for value in before.graph.output}
         sections.values.update((name, refined.get(name) or described[name]) for name in leaving & described.keys())
         # Copies, so that the section's whole model can be freed.
-        sections.constants.update((tensor.name, copy_named(tensor, tensor.name)) for tensor in after.graph.initializer)
+        sections.constants.update((tensor.name, copy_of(tensor)) for tensor in after.graph.initializer)
         for node in after.graph.node:
             if (value := constant_value(node)) and node.output[0] in leaving:
                 sections.constants[node.output[0]] = copy_named(value, node.output[0])
             else:
-                nodes.append(NodeProto.FromString(node.SerializeToString()))
+                nodes.append(copy_of(node))
     return _joined(model, nodes, sections.constants)
 
 
@@ -71,22 +71,14 @@ def _inferred(model: ModelProto, dim_names: Collection[str]) -> dict[str, ValueI
 
 
 def _names(graph: GraphProto) -> set[str]:
-    return {name for it in all_graphs(graph) for name in given_names(it).union(*(node.output for node in it.node))}
+    return {name for it in all_graphs(graph) for name in own_names(it)}
 
 
 def _keep_names_apart(before: GraphProto, after: GraphProto, prefix: str) -> None:
     """Other sections may use a name that the simplifier made up, or the constant that it changed."""
     old = {tensor.name: tensor for tensor in before.initializer}
     changed = {it.name for it in after.initializer if it.name in old and not _same_values(it, old[it.name])}
-    new_names = {name: prefix + name for name in (_names(after) - _names(before) - {""}) | changed}
-    for graph in all_graphs(after) if new_names else ():
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            value.name = new_names.get(value.name, value.name)
-        for tensor in graph.initializer:
-            tensor.name = new_names.get(tensor.name, tensor.name)
-        for node in graph.node:
-            node.input[:] = [new_names.get(name, name) for name in node.input]
-            node.output[:] = [new_names.get(name, name) for name in node.output]
+    rename_tensors(after, {name: prefix + name for name in (_names(after) - _names(before)) | changed})
 
 
 def _same_values(one: TensorProto, other: TensorProto) -> bool:
@@ -98,10 +90,7 @@ def _same_values(one: TensorProto, other: TensorProto) -> bool:
 
 def _joined(model: ModelProto, nodes: list[NodeProto], constants: Mapping[str, TensorProto]) -> ModelProto:
     """Without what an earlier section made for a later one, which then folded its use away."""
-    source = model.graph
-    graph = GraphProto(
-        name=source.name, sparse_initializer=source.sparse_initializer, input=source.input, output=source.output
-    )
+    graph = graph_like(model.graph, node=[], initializer=[], value_info=[])
     prune(graph, nodes, constants.values())
     name_uniquely(graph.node)
     return model_like(model, graph)

@@ -12,8 +12,8 @@ from onnx import ModelProto, NodeProto, TensorProto
 from ..dataflow import Dataflow
 from ..index import GraphIndex
 from ..model import Model, copy_named
-from ..ops import constant_value
-from ..walk import name_uniquely, reads, writes
+from ..ops import constant_value, settings_of
+from ..walk import name_uniquely, reads, refill, writes
 
 
 def traced(before: Model, after: ModelProto) -> Model:
@@ -23,9 +23,7 @@ def traced(before: Model, after: ModelProto) -> Model:
     sources = _sources(before, list(graph.node))
     rank = {name: index for index, name in enumerate(before.nodes)}
     ranks = [rank[sources[node.name][0]] if sources[node.name] else -1 for node in graph.node]
-    nodes = GraphIndex(graph.node).running_order(ranks)
-    graph.ClearField("node")
-    graph.node.extend(nodes)
+    refill(graph.node, GraphIndex(graph.node).running_order(ranks))
     return before.with_proto(after, {name: before.user_names(found) for name, found in sources.items()})
 
 
@@ -66,11 +64,8 @@ def _anchors(node: NodeProto, before: Model) -> list[str]:
     writers = before.index.writers
     names = [writers[tensor].name for tensor in writes(node) if tensor in writers]
     namesake = before.nodes.get(node.name)
-    if (
-        namesake
-        and namesake.op_type == node.op_type
-        and {*node.input, *node.output} & {*namesake.input, *namesake.output}
-    ):
+    tensors = {*node.input, *node.output}
+    if namesake and namesake.op_type == node.op_type and not tensors.isdisjoint((*namesake.input, *namesake.output)):
         names.insert(0, node.name)
     return list(dict.fromkeys(names))
 
@@ -88,8 +83,7 @@ def _twins(model: Model) -> dict[str, list[str]]:
         if value := constant_value(node):
             key = number[node.output[0]] = content(value)
         else:
-            attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
-            key = hash((node.op_type, attributes, tuple(number.get(name, name) for name in node.input)))
+            key = hash((node.op_type, settings_of(node), tuple(number.get(name, name) for name in node.input)))
             number.update((name, (key, index)) for index, name in enumerate(writes(node)))
         twins[node.name] = groups[key] if node.op_type != "Constant" else []
         twins[node.name].append(node.name)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import time
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx
-from onnx import GraphProto, ModelProto
+from onnx import ModelProto
 
 from buildprof.schema.events import Emit, Found, Simplified
 from buildprof.schema.findings import Finding
@@ -19,7 +18,7 @@ from buildprof.util.units import format_bytes
 
 from ..dataflow import Dataflow
 from ..io.weights import ModelFile
-from ..model import Model, model_like
+from ..model import Model, graph_like, model_like
 from ..ops import op_counts
 from ..reference.check_inputs import CheckInput
 from ..reference.check_points import check_points
@@ -62,18 +61,9 @@ class Preparation:
             except Exception as error:  # whatever a simplifier hands back, the run can do without it
                 if is_disk_full(error):
                     raise
-                problem = (
-                    error if isinstance(error, _SetAside | SubprocessFailed) else f"gave an unusable model ({error!r})"
-                )
                 if self.scratch.subproc.closed:  # the run has no more use for it
                     break
-                remedy = (
-                    "a longer --deadline gives it more time"
-                    if isinstance(error, SubprocessTimedOut)
-                    else "nothing needs doing"
-                )
-                message = f"{simplifier} was set aside: it {problem}. The run goes on without it; {remedy}."
-                self.emit(Found(Finding("simplifier_set_aside", message)))
+                self.emit(Found(_set_aside(simplifier, error)))
             old, new = (op_counts(all_nodes(it.proto.graph)) for it in (before, model))
             removed = dict((old - new).most_common())
             took = round(time.monotonic() - began, 3)
@@ -83,14 +73,14 @@ class Preparation:
         return variant
 
     def _simplify(self, model: Model, simplifier: str, until: float) -> Model:
-        subproc, folder = self.scratch.subproc, self.scratch.folder
-        source, target = (folder / f"simplifier-{side}_{uuid.uuid4().hex[:16]}.onnx" for side in ("input", "output"))
-        onnx.save(model.with_weights_as_inputs(), source)
+        subproc = self.scratch.subproc
+        source = self.scratch.graph_file(model.with_weights_as_inputs())
+        target = source.with_suffix(".simplified.onnx")
         # Half of what is left, so that one that hangs leaves time for the rest.
         subproc.call((until - time.monotonic()) / 2, simplify_file, simplifier, source, target)
-        if target.stat().st_size > source.stat().st_size + self._bloat_allowed:
-            growth = format_bytes(target.stat().st_size - source.stat().st_size)
-            raise _SetAside(f"bloated the weights by {growth}")
+        growth = target.stat().st_size - source.stat().st_size
+        if growth > max(_BLOAT_ALLOWED_BYTES, _BLOAT_ALLOWED_SHARE * self.model.weight_bytes):
+            raise _SetAside(f"bloated the weights by {format_bytes(growth)}")
         simplified = traced(model, self._with_contract_of(model, onnx.load(target)))
         if simplified.proto.graph.node == model.proto.graph.node and _same_constants(simplified, model):
             return model
@@ -125,10 +115,6 @@ class Preparation:
         small = [*[it for it in points if not it.odd][:2], *(it for it in points if it.odd)]
         return replace(self.scratch, until=until).check_inputs(self.model, small)
 
-    @property
-    def _bloat_allowed(self) -> float:
-        return max(_BLOAT_ALLOWED_BYTES, _BLOAT_ALLOWED_SHARE * self.model.weight_bytes)
-
     @staticmethod
     def _with_contract_of(model: Model, result: ModelProto) -> ModelProto:
         """The simplifier's nodes, between the model's own inputs and outputs."""
@@ -137,16 +123,16 @@ class Preparation:
             raise _SetAside("changed the names or the order of the outputs")
         if domains := {node.domain for node in all_nodes(new)} - {"", *(it.domain for it in model.proto.opset_import)}:
             raise _SetAside(f"brought in operators from {', '.join(sorted(domains))}")
-        graph = GraphProto(
-            name=old.name,
-            node=new.node,
-            initializer=new.initializer,
-            sparse_initializer=new.sparse_initializer,
-            input=old.input,
-            output=old.output,
-            value_info=old.value_info,
-        )
+        graph = graph_like(old, node=new.node, initializer=new.initializer, sparse_initializer=new.sparse_initializer)
         return model_like(model.proto, graph)
+
+
+def _set_aside(simplifier: str, error: Exception) -> Finding:
+    problem = error if isinstance(error, _SetAside | SubprocessFailed) else f"gave an unusable model ({error!r})"
+    is_late = isinstance(error, SubprocessTimedOut)
+    remedy = "a longer --deadline gives it more time" if is_late else "nothing needs doing"
+    message = f"{simplifier} was set aside: it {problem}. The run goes on without it; {remedy}."
+    return Finding("simplifier_set_aside", message)
 
 
 def _same_constants(one: Model, other: Model) -> bool:

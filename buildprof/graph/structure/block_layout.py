@@ -11,9 +11,11 @@ from onnx import NodeProto, TensorProto
 
 from ..dataflow import Dataflow
 from ..model import Model, tensor_bytes
-from ..ops import constant_value
+from ..ops import PRODUCT_PREFIXES, constant_value, settings_of
 from ..shared_blocks.identity_removal import without_copies
-from ..shared_blocks.size_sources import PRODUCTS, with_inputs_measured_before_casts
+from ..shared_blocks.size_sources import with_inputs_measured_before_casts
+from ..walk import post_order
+from .branches import depths
 from .recurrences import carried_at_each_node
 from .repeats import Repeat, find_repeats
 from .single_blocks import FEWEST_BLOCKS, FEWEST_NODES_IN_A_BLOCK, Blocks
@@ -55,7 +57,9 @@ class Layout:
 
     def blocks(self, traffic: Sequence[float]) -> Blocks:
         nodes = enumerate(self.flow.data_nodes[at] for at in self.order)
-        products = {place: _weight_sizes(it, self.flow) for place, it in nodes if it.op_type.startswith(PRODUCTS)}
+        products = {
+            place: _weight_sizes(it, self.flow) for place, it in nodes if it.op_type.startswith(PRODUCT_PREFIXES)
+        }
         return Blocks(self.kinds, products, traffic)
 
     @cached_property
@@ -83,11 +87,8 @@ class Layout:
 def layout_of(flow: Dataflow) -> Layout:
     flow = with_inputs_measured_before_casts(without_copies(flow))
     sources = [
-        [
-            *(flow.position[name] for name in names if name in flow.position),
-            *sorted(flow.position[flow.shapes_taken[shape]] for shape in shapes),
-        ]
-        for names, shapes in zip(flow.reads, flow.shape_reads, strict=True)
+        [*read, *sorted(flow.position[flow.shapes_taken[shape]] for shape in shapes)]
+        for read, shapes in zip(flow.sources, flow.shape_reads, strict=True)
     ]
     numbers: dict[Hashable, int] = {}
     kinds = [numbers.setdefault(_kind(node, flow), len(numbers)) for node in flow.data_nodes]
@@ -137,7 +138,7 @@ def _kind(node: NodeProto, flow: Dataflow) -> Hashable:
     """The sizes of its weights tell one stage's blocks from the next stage's."""
     constants = (constant_behind(flow.model, flow.shape_nodes, name) for name in node.input[:])
     operands = tuple(tuple(it.dims[:]) if it is not None and len(it.dims) > 1 else None for it in constants)
-    return node.op_type, tuple(it.SerializeToString() for it in node.attribute[:]), operands
+    return node.op_type, settings_of(node), operands
 
 
 def _weight_sizes(product: NodeProto, flow: Dataflow) -> Hashable:
@@ -152,7 +153,7 @@ def _laid_out(flow: Dataflow, order: list[int], kinds: Sequence[int]) -> Layout:
         following = order[run.start + run.period : run.start + 2 * run.period]
         return (
             run.period >= FEWEST_NODES_IN_A_BLOCK
-            and any(flow.data_nodes[at].op_type.startswith(PRODUCTS) for at in block)
+            and any(flow.data_nodes[at].op_type.startswith(PRODUCT_PREFIXES) for at in block)
             and any(not written.isdisjoint(flow.reads[at]) for at in following)
         )
 
@@ -197,23 +198,16 @@ def _leading_into(
 
 def _depth_first(sources: Sequence[Sequence[int]], first: Iterable[int]) -> list[int]:
     """The longest way first, so that each side branch comes just before the node that needs it."""
-    depth: list[int] = []
-    for own in sources:
-        depth.append(1 + max((depth[source] for source in own), default=0))
+    depth = depths(sources)
     read = {source for own in sources for source in own}
     ends = sorted((at for at in range(len(sources)) if at not in read), key=lambda at: -depth[at])
     places: dict[int, tuple[int, int]] = {}
+
+    def unplaced(positions: Iterable[int]) -> list[int]:
+        return sorted((at for at in positions if at not in places), key=lambda at: -depth[at])
+
     for root in (*first, *ends):
-        cone, seen, stack = [], set(), [(root, False)]
-        while stack:
-            at, sources_done = stack.pop()
-            if sources_done:
-                cone.append(at)
-            elif at not in seen and at not in places:
-                seen.add(at)
-                stack.append((at, True))
-                longest_first = sorted(sources[at], key=lambda it: -depth[it])
-                stack.extend((it, False) for it in reversed(longest_first))
+        cone = list(post_order(unplaced([root]), lambda at: unplaced(sources[at])))
         before = [places[it][0] for at in cone for it in sources[at] if it in places]
         is_side_output = root not in read and root != ends[0] and before and len(cone) <= _LONGEST_SIDE_OUTPUT
         for at in cone:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ..dataflow import Dataflow
 from ..ops import listed_ops
+from ..walk import reachable
 from .block_layout import weight_behind
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum")
@@ -40,28 +41,27 @@ class _Block:
     def __init__(self, flow: Dataflow, block: range) -> None:
         self._flow, self._nodes = flow, flow.data_nodes[block.start : block.stop]
         self._sources: list[list[int]] = []
-        self._readers: dict[int, list[int]] = defaultdict(list)
+        self._readers: list[list[int]] = [[] for _ in block]
         for place, at in enumerate(block):
             writers = (flow.position.get(name, -len(block) - 1) - block.start for name in flow.reads[at])
             self._sources.append([it % len(block) for it in writers if it >= -min(len(block), block.start)])
             for source in self._sources[-1]:
                 self._readers[source].append(place)
-        names = [next(iter(flow.model.origins.get(it.name, ())), it.name).rpartition("/")[0] for it in self._nodes]
-        self._modules = _children(names)
+        self._modules = _children([flow.model.user_name(it).rpartition("/")[0] for it in self._nodes])
 
     def parts(self) -> list[BlockPart]:
         core, products = self._attention_core(), self._main_products()
         apart = core | products | self._residual_sums(core | products)
         norms = self._norms(apart)
         stretches = self._stretches(set(range(len(self._nodes))) - apart - norms) + self._stretches(norms)
-        before_core = [it for it in stretches if self._touches(it, core, self._readers.__getitem__)]
-        after_core = [it for it in stretches if self._touches(it, core, self._sources.__getitem__)]
+        before_core = [it for it in stretches if _touches(it, core, self._readers)]
+        after_core = [it for it in stretches if _touches(it, core, self._sources)]
         attention = core.union(*before_core, *after_core)
         mlp = {at for at in products if attention.isdisjoint((*self._sources[at], *self._readers[at]))}
         others = [it for it in stretches if it not in before_core]
         unusual = sorted(filter(self._is_unusual, others), key=len, reverse=True)[:_MOST_UNUSUAL_PARTS]
-        sides = (self._readers.__getitem__, self._sources.__getitem__)
-        inside_mlp = [it for it in others if it not in unusual and all(self._touches(it, mlp, side) for side in sides)]
+        sides = (self._readers, self._sources)
+        inside_mlp = [it for it in others if it not in unusual and all(_touches(it, mlp, side) for side in sides)]
         preparing = set[int]().union(*before_core)
         named = [
             ("the attention core", core),
@@ -82,12 +82,12 @@ class _Block:
     def _attention_core(self) -> set[int]:
         core = {at for at, node in enumerate(self._nodes) if node.op_type in _WHOLE_ATTENTIONS}
         for softmax in (at for at, node in enumerate(self._nodes) if node.op_type == "Softmax"):
-            ways = [self._way_to_a_product(softmax, it.__getitem__) for it in (self._sources, self._readers)]
+            ways = [self._way_to_a_product(softmax, it) for it in (self._sources, self._readers)]
             if all(ways):
                 core.update(*ways)
         return core
 
-    def _way_to_a_product(self, start: int, neighbours: Callable[[int], Iterable[int]]) -> list[int]:
+    def _way_to_a_product(self, start: int, neighbours: list[list[int]]) -> list[int]:
         """The shortest, to one of two computed tensors."""
         ways, seen = [[start]], {start}
         for way in ways:  # grows as it is walked
@@ -95,8 +95,8 @@ class _Block:
                 if not self._weight_size(way[-1]):
                     return way
             elif len(way) < _LONGEST_CORE:
-                ways += [[*way, at] for at in neighbours(way[-1]) if at not in seen]
-                seen.update(neighbours(way[-1]))
+                ways += [[*way, at] for at in neighbours[way[-1]] if at not in seen]
+                seen.update(neighbours[way[-1]])
         return []
 
     def _residual_sums(self, main: Collection[int]) -> set[int]:
@@ -114,29 +114,23 @@ class _Block:
         """One op, or the little arithmetic that follows from a mean."""
         norms = {at for at, node in enumerate(self._nodes) if node.op_type.endswith("Normalization")}
         for mean in (at for at, node in enumerate(self._nodes) if node.op_type == "ReduceMean"):
-            following = [mean]
-            for at in following:  # grows as it is walked
-                following += set(self._readers[at]) - apart - set(following)
-            if not self._is_unusual(set(following)):
+            following = reachable([mean], lambda at: set(self._readers[at]) - apart)
+            if not self._is_unusual(following):
                 norms.update(following, (at for at in self._sources[mean] if self._nodes[at].op_type == "Pow"))
         return norms
 
     def _stretches(self, places: set[int]) -> list[set[int]]:
         """Connected nodes of one submodule."""
+
+        def joined(at: int) -> list[int]:
+            near = places.intersection((*self._sources[at], *self._readers[at]))
+            return [it for it in near if self._modules[it] == self._modules[at]]
+
         stretches = []
         while places:
-            places.remove(first := min(places))
-            stretch = [first]
-            for at in stretch:  # grows as it is walked
-                near = places.intersection((*self._sources[at], *self._readers[at]))
-                stretch += (joined := {it for it in near if self._modules[it] == self._modules[at]})
-                places -= joined
-            stretches.append(set(stretch))
+            stretches.append(reachable([min(places)], joined))
+            places -= stretches[-1]
         return stretches
-
-    @staticmethod
-    def _touches(stretch: set[int], others: set[int], neighbours: Callable[[int], Iterable[int]]) -> bool:
-        return any(not others.isdisjoint(neighbours(at)) for at in stretch)
 
     def _is_unusual(self, stretch: set[int]) -> bool:
         return len(stretch) > _MOST_ORDINARY_NODES or any(
@@ -150,7 +144,11 @@ class _Block:
 
     def _described(self, stretch: set[int]) -> str:
         module = self._modules[min(stretch)]
-        return f"the {self._ops(stretch)}" + f" in '{module}'" * bool(module)
+        return f"the {self._ops(stretch)} in '{module}'" if module else f"the {self._ops(stretch)}"
+
+
+def _touches(stretch: set[int], others: set[int], neighbours: list[list[int]]) -> bool:
+    return any(not others.isdisjoint(neighbours[at]) for at in stretch)
 
 
 def _children(modules: Sequence[str]) -> list[str]:

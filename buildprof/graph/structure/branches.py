@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 from ..dataflow import Dataflow
+from ..walk import post_order
+
+
+def depths(sources: Sequence[Sequence[int]]) -> list[int]:
+    """The number of nodes on the longest way to each. `sources` has those that each one needs."""
+    depth: list[int] = []
+    for own in sources:
+        depth.append(1 + max((depth[source] for source in own), default=0))
+    return depth
 
 
 def branch_by_branch(flow: Dataflow) -> list[int]:
     """Depth first from the outputs, the longest way first."""
-    sources = [[flow.position[name] for name in names if name in flow.position] for names in flow.reads]
-    depth: list[int] = []
-    for before in sources:
-        depth.append(1 + max((depth[source] for source in before), default=0))
-    order, seen = [], set()
-    stack = [(at, False) for at in sorted(range(len(depth)), key=lambda at: (depth[at], -at))]
-    while stack:
-        at, sources_done = stack.pop()
-        if sources_done:
-            order.append(at)
-        elif at not in seen:
-            seen.add(at)
-            stack.append((at, True))
-            stack.extend((it, False) for it in sorted(sources[at], key=lambda it: (depth[it], -it)))
-    return order
+    depth = depths(flow.sources)
+
+    def longest_first(positions: Iterable[int]) -> list[int]:
+        return sorted(positions, key=lambda at: (-depth[at], at))
+
+    return list(post_order(longest_first(range(len(flow))), lambda at: longest_first(flow.sources[at])))

@@ -13,7 +13,7 @@ from ..model import tensor_bytes
 from ..shapes.tensor_table import TensorTable
 from ..walk import all_nodes, bodies_of, writes
 from .branches import branch_by_branch
-from .recurrences import Recurrence, find_recurrences, weights_behind
+from .recurrences import Recurrence, weights_behind
 from .repeats import find_repeats
 
 WIDE = 16  # inputs or outputs of one node
@@ -29,12 +29,10 @@ def is_wide_concat(node: NodeProto) -> bool:
 class Structure:
     """Everything is indexed by position in `flow.data_nodes`."""
 
-    def __init__(self, flow: Dataflow, table: TensorTable) -> None:
-        self.flow, self._table = flow, table
-        self._sources = [[flow.position[name] for name in names if name in flow.position] for names in flow.reads]
+    def __init__(self, flow: Dataflow, table: TensorTable, recurrences: list[Recurrence]) -> None:
+        self.flow, self._table, self.recurrences = flow, table, recurrences
         self.kinds = [hash(self._kind(node)) for node in flow.data_nodes]
         by_branch = branch_by_branch(flow)
-        self.recurrences = find_recurrences(flow)
         self.scattered = self._scattered_by(by_branch)
         self.order = self._gathered(by_branch)
         weights = flow.model.weights
@@ -83,16 +81,11 @@ class Structure:
             tensor = self._table.tensors.get(name)
             return tensor and (tensor.elem_type, tensor.shapes)
 
-        return hash(
-            tuple(
-                (
-                    self.kinds[at],
-                    tuple(index.get(source) for source in self._sources[at]),
-                    tuple(map(described, (*self.flow.reads[at], *writes(self.flow.data_nodes[at])))),
-                )
-                for at in positions
-            )
-        )
+        def line(at: int) -> Hashable:
+            tensors = (*self.flow.reads[at], *writes(self.flow.data_nodes[at]))
+            return self.kinds[at], tuple(map(index.get, self.flow.sources[at])), tuple(map(described, tensors))
+
+        return hash(tuple(map(line, positions)))
 
     def collector(self, step: Sequence[int]) -> int | None:
         """The wide Concat that a step's result goes into, if there is one."""
@@ -104,11 +97,12 @@ class Structure:
 
     def widely_joined(self, position: int, others: Sequence[int]) -> bool:
         """Whether many tensors pass between a node and any one of `others`."""
-        return any(self._sources[position].count(at) + self._sources[at].count(position) >= WIDE for at in others)
+        sources = self.flow.sources
+        return any(sources[position].count(at) + sources[at].count(position) >= WIDE for at in others)
 
     def is_next_step(self, earlier: Sequence[int], later: Sequence[int]) -> bool:
         """Whether `later` carries on from `earlier` with the same weights, as the steps of an unrolled loop do."""
-        carries = any(source in earlier for at in later for source in self._sources[at])
+        carries = any(source in earlier for at in later for source in self.flow.sources[at])
         return carries and self._weights(earlier) == self._weights(later)
 
     def _weights(self, positions: Sequence[int]) -> set[Hashable]:

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from ..dataflow import SHAPE_READERS, Dataflow
 from ..model import tensor_bytes
+from ..ops import STRUCTURAL_TYPES, settings_of
 from ..walk import bodies_of
 from .branches import branch_by_branch
 from .repeats import Repeat, find_repeats
@@ -36,11 +37,7 @@ def find_recurrences(flow: Dataflow, positions: Sequence[int] | None = None) -> 
     """Among the data nodes at `positions`, or all of them. The largest comes first, and none overlap."""
     weights = weights_behind(flow)
     signatures: dict[int, Hashable] = {
-        at: (
-            flow.data_nodes[at].op_type,
-            tuple(attribute.SerializeToString() for attribute in flow.data_nodes[at].attribute[:]),
-            tuple(map(weights.get, flow.reads[at])),
-        )
+        at: (flow.data_nodes[at].op_type, settings_of(flow.data_nodes[at]), tuple(map(weights.get, flow.reads[at])))
         for at in (range(len(flow)) if positions is None else sorted(positions))
     }
     # Exporters write step after step, but a tool that sorts the graph interleaves them.
@@ -117,5 +114,4 @@ def weights_behind(flow: Dataflow) -> dict[str, frozenset[Hashable]]:
 
 
 def _is_weight(tensor: TensorProto) -> bool:
-    whole_numbers = tensor.data_type in (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
-    return not whole_numbers and tensor_bytes(tensor) > _LARGEST_SETTING_BYTES
+    return tensor.data_type not in STRUCTURAL_TYPES and tensor_bytes(tensor) > _LARGEST_SETTING_BYTES

@@ -13,9 +13,10 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProt
 
 from buildprof.schema.shapes import Profile
 
-from ..ops import STANDARD_DOMAINS
-from ..shapes.propagation import Known, Propagator, Scope, known_tensor, known_type, open_scope
-from ..walk import all_nodes, bodies_of
+from ..functions import bind_attributes
+from ..ops import STANDARD_DOMAINS, attribute_of
+from ..shapes.propagation import Known, Propagator, Scope, known_input, known_shape, known_type, open_scope
+from ..walk import bodies_of
 from .multiply_adds import MULTIPLY_ADDS, Operands, UnknownShape
 
 _ENDLESS = 2**31 - 1  # exporters write a `while` as a Loop with the largest trip count
@@ -31,15 +32,9 @@ class Flops(Struct, frozen=True):
 def count_flops(graph_file: Path, profile: Profile) -> Flops:
     """At the profile's opt shapes. Runs in a subprocess, since ONNX's inference can crash on a bad node."""
     model = onnx.load(graph_file, load_external_data=False)
-    inputs = {}
-    for value in model.graph.input:
-        if shape := profile.get(value.name):
-            elem_type, declared = value.type.tensor_type.elem_type, known_type(value.type).dims or ()
-            inputs[value.name] = (
-                known_tensor(helper.make_tensor(value.name, elem_type, declared, shape.opt))
-                if shape.values
-                else known_type(helper.make_tensor_type_proto(elem_type, shape.opt))
-            )
+    inputs = {
+        it.name: known_input(it, shape.opt, shape.values) for it in model.graph.input if (shape := profile.get(it.name))
+    }
     counter, scope = _Counter(model), open_scope(model.graph, ChainMap(), inputs)
     by_node, incomplete = {}, []
     for node in model.graph.node:
@@ -93,15 +88,14 @@ class _Counter:
         return max(one, other)
 
     def _repeated(self, node: NodeProto, body: GraphProto, scope: Scope) -> int:
-        op = Operands(node, scope)
         starts = [known_type(scope[name].type) if name in scope else None for name in node.input]
         if node.op_type == "Loop":
             trips, states = _number(scope, node.input[0]), starts[2:]
             flops, results = self._run(body, scope, [None, None, *states])
             results = results[1:]
         else:
-            count = op.attribute("num_scan_inputs")
-            states, axes = starts[:-count], op.attribute("scan_input_axes", [0] * count)
+            count = attribute_of(node, "num_scan_inputs")
+            states, axes = starts[:-count], attribute_of(node, "scan_input_axes", [0] * count)
             sliced = [_slice(known, axis) for known, axis in zip(starts[-count:], axes, strict=True)]
             trips = sliced[0][0]
             flops, results = self._run(body, scope, [*states, *(known for _, known in sliced)])
@@ -112,9 +106,8 @@ class _Counter:
             if index < len(states):
                 if (start := states[index]) and start.dims == result.dims:
                     scope[name] = start
-            elif trips is not None and not any(op.attribute("scan_output_axes", ())):
-                elem_type = result.type.tensor_type.elem_type
-                scope[name] = known_type(helper.make_tensor_type_proto(elem_type, (trips, *result.dims)))
+            elif trips is not None and not any(attribute_of(node, "scan_output_axes", ())):
+                scope[name] = known_shape(result.type.tensor_type.elem_type, (trips, *result.dims))
         self.gaps += trips is None and flops > 0
         return flops * (1 if trips is None else trips)
 
@@ -128,15 +121,7 @@ def _body_of(function: FunctionProto, call: NodeProto) -> GraphProto:
     """With the call's attributes in place of the references to them."""
     inputs, outputs = ([ValueInfoProto(name=name) for name in names] for names in (function.input, function.output))
     body = helper.make_graph(function.node, function.name, inputs, outputs)
-    given = {it.name: it for it in (*function.attribute_proto, *call.attribute)}
-    for node in all_nodes(body):
-        for attribute in [it for it in node.attribute if it.ref_attr_name]:
-            if value := given.get(attribute.ref_attr_name):
-                name = attribute.name
-                attribute.CopyFrom(value)
-                attribute.name = name
-            else:
-                node.attribute.remove(attribute)
+    bind_attributes(body, [*function.attribute_proto, *call.attribute])
     return body
 
 
@@ -150,4 +135,4 @@ def _slice(known: Known | None, axis: int) -> tuple[int | None, Known | None]:
     if not known or not known.dims:
         return None, None
     dims = list(known.dims)
-    return dims.pop(axis), known_type(helper.make_tensor_type_proto(known.type.tensor_type.elem_type, dims))
+    return dims.pop(axis), known_shape(known.type.tensor_type.elem_type, dims)

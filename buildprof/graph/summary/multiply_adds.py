@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from onnx import NodeProto
 
@@ -34,12 +33,9 @@ class Operands:
     def outputs(self) -> int:
         return math.prod(self._dims(self.node.output[0]))
 
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return attribute_of(self.node, name, default)
-
 
 def _einsum(op: Operands) -> int:
-    terms = op.attribute("equation").decode().replace(" ", "").split("->")[0].split(",")
+    terms = attribute_of(op.node, "equation").decode().replace(" ", "").split("->")[0].split(",")
     sizes: dict[object, int] = {}
     for slot, term in enumerate(terms):
         before, _, after = term.partition("...")
@@ -59,7 +55,7 @@ MULTIPLY_ADDS: dict[str, Callable[[Operands], int]] = {
     **dict.fromkeys(("RNN", "GRU", "LSTM"), lambda op: math.prod(op[0][:2]) * (math.prod(op[1]) + math.prod(op[2]))),
     "QLinearConv": lambda op: op.outputs * math.prod(op[3][1:]),
     "ConvTranspose": lambda op: math.prod(op[0]) * math.prod(op[1][1:]),
-    "Gemm": lambda op: op.outputs * op[0][0 if op.attribute("transA") else 1],
+    "Gemm": lambda op: op.outputs * op[0][0 if attribute_of(op.node, "transA") else 1],
     "Einsum": _einsum,
     "Attention": _attention,
 }
