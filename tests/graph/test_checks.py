@@ -6,8 +6,10 @@ from onnx import numpy_helper
 
 from buildprof.examples.builder import GraphBuilder, value
 from buildprof.graph.reference.check_points import check_points
+from buildprof.graph.reference.validity import why_onnxruntime_rejects
 from buildprof.graph.scratch import Mismatch
 from buildprof.trt_worker.run import load_arrays
+from buildprof.util.leftovers import NAMED_BY_A_RUN
 from tests.graph.blocks import finished
 from tests.support import parse, run_chain
 
@@ -94,3 +96,10 @@ def test_a_heavy_chain_is_refused_at_small_shapes_alone(variant_of, monkeypatch)
         variant.verify(other.pieces([1]))
     made = [load_arrays(it)["x"].size for it in variant.scratch.folder.glob("check-input-*/inputs.npz")]
     assert made and max(made) < 512
+
+
+def test_the_validity_checks_files_can_be_cleared_after_a_kill(variant_of):
+    variant = variant_of(parse("g (float[4] x) => (float[4] y) { y = Relu(x) }"))
+    assert why_onnxruntime_rejects(variant, [{"x": np.ones(4, np.float32)}]) == ""
+    (saved,) = variant.scratch.folder.rglob("*.npz")
+    assert NAMED_BY_A_RUN.fullmatch(saved.relative_to(variant.scratch.folder).as_posix())

@@ -89,8 +89,8 @@ def unsafe_for_a_builder(model: ModelProto, types: Mapping[str, TypeProto]) -> s
 def _float_constants(model: ModelProto) -> dict[str, NDArray[Any]]:
     """A ConstantOfShape is listed with its one value."""
     values = {it.name: numpy_helper.to_array(it) for it in model.graph.initializer if it.data_type == TensorProto.FLOAT}
-    for node in model.graph.node:
-        for attribute in node.attribute if node.op_type in ("Constant", "ConstantOfShape") else ():
+    for node in (it for it in model.graph.node if it.op_type in ("Constant", "ConstantOfShape")):
+        for attribute in node.attribute:
             if attribute.t.data_type == TensorProto.FLOAT:
                 values[node.output[0]] = numpy_helper.to_array(attribute.t)
             elif attribute.name in ("value_float", "value_floats"):

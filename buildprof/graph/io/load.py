@@ -252,12 +252,15 @@ def _large_weights(graph: GraphProto, *, has_data_files: bool = True) -> dict[st
     """External ones in Constant nodes and in bodies are lifted out as well, and an Identity takes their place."""
     weights = {tensor.name: tensor for tensor in graph.initializer if _is_large(tensor)}
 
+    if not has_data_files:
+        return weights
+
     def lifted(tensor: TensorProto) -> str:
         name = f"{_LIFTED}{len(weights)}"
         weights[name] = copy_named(tensor, name)
         return name
 
-    for node in list(all_nodes(graph)) if has_data_files else ():
+    for node in list(all_nodes(graph)):
         if node.op_type == "Constant" and node.attribute and _is_large_and_external(node.attribute[0].t):
             node.op_type, node.input[:] = "Identity", [lifted(node.attribute[0].t)]
             node.ClearField("attribute")

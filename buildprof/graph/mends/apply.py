@@ -76,14 +76,14 @@ class _GraphWalk:
         self._nodes, draft.new_constants, draft.outputs = [], [], {it.name for it in graph.output}
         for node in graph.node:
             self._visit(node)
-        if not self._at_work and len(self._known.types.maps) == 1:
+        if self._made_by and not self._at_work and len(self._known.types.maps) == 1:
             self._restore_output_types(graph)
         prune(graph, self._nodes, [*graph.initializer, *draft.new_constants])
         self._nodes, draft.new_constants, draft.outputs = outer
 
     def _restore_output_types(self, graph: GraphProto) -> None:
         """A repair may have changed the type in which an output is computed."""
-        for value in graph.output if self._made_by else ():
+        for value in graph.output:
             stated, writer = value.type.tensor_type.elem_type, self._known.writers.get(value.name)
             if writer and stated and self._draft.type_of(value.name) not in (0, stated):
                 inner = self._draft.fresh_name()

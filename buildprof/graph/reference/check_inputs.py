@@ -50,8 +50,9 @@ def make_up_inputs(source: ModelFile, points: list[CheckPoint], folder: Path) ->
     model, pasts = source_model(source), past_axes(source_model(source).inputs)
     sample = sampler(model)
     feeds = [sample(point.shapes, False) for point in points]
-    if any(point.shapes[name][axis] for point in points for name, axis in pasts[:1]):
-        history = prefilled(model, min(points, key=lambda it: (it.odd, it.values)).shapes, sample)
+    has_a_past = any(point.shapes[name][axis] for point in points for name, axis in pasts[:1])
+    smallest = min(points, key=lambda it: (it.odd, it.values))
+    if has_a_past and (history := prefilled(model, smallest.shapes, sample)):
         feeds = [with_history(it, history, model) for it in feeds]
     results = run_each(model, feeds)
     poor = [at for at, result in enumerate(results) if _usability(result) < _ALL_FINITE]

@@ -44,7 +44,7 @@ def prefilled(model: Model, like: Mapping[str, Dims], sample: Sampler) -> Arrays
 def with_history(feeds: Arrays, history: Arrays, model: Model) -> Arrays:
     """It is repeated to fill each cache, but for the first token, on which attention rests."""
     filled = dict(feeds)
-    for name, past in past_axes(model.inputs) if history else ():
+    for name, past in past_axes(model.inputs):
         places = [np.arange(size) % held for size, held in zip(feeds[name].shape, history[name].shape, strict=True)]
         places[past][1:] = 1 + np.arange(len(places[past][1:])) % (_TOKENS - 1)
         filled[name] = history[name][np.ix_(*places)].astype(feeds[name].dtype)

@@ -113,9 +113,10 @@ class Algebra:
                 size.atom.operands if isinstance(size, Polynomial) and size.atom and size.atom.op == op else [size]
             )
         members = sorted(set(members), key=_simplest_first)
-        for member in members[::-1] if len(members) <= _MOST_COMPARED else ():
-            if any(covers(other, member) for other in members if other is not member):
-                members.remove(member)
+        if len(members) <= _MOST_COMPARED:
+            for member in members[::-1]:
+                if any(covers(other, member) for other in members if other is not member):
+                    members.remove(member)
         if len(members) == 1:
             return members[0]  # type: ignore[no-any-return]
         lows, highs = zip(*map(self.bounds, members), strict=True)
@@ -204,8 +205,9 @@ class Algebra:
     def same(self, *sizes: Size) -> Size:
         """Of sizes that a node needs to be equal. From now on, and in what came before, they are."""
         first, *others = sorted(set(sizes), key=_simplest_first)
-        for other in others if self.always_runs else ():
-            self._force(as_size(self.resolved(first)) - as_size(self.resolved(other)))
+        if self.always_runs:
+            for other in others:
+                self._force(as_size(self.resolved(first)) - as_size(self.resolved(other)))
         return first
 
     def _force(self, zero: Size) -> None:

@@ -84,10 +84,9 @@ def with_shapes_from_own_inputs(
 ) -> Iterator[NodeProto]:
     """An export may take every block's lengths from the first block's cache. Each then takes them from its own."""
     holders: dict[Dim, _Size] = {}
-    for node in model.nodes.values():
-        for name in node.input[:] if node.op_type != "Shape" else ():
-            for axis, dim in enumerate(dims.get(name, ())):
-                holders.setdefault(dim, _Axis(name, axis))
+    for name in (name for node in model.nodes.values() if node.op_type != "Shape" for name in node.input[:]):
+        for axis, dim in enumerate(dims.get(name, ())):
+            holders.setdefault(dim, _Axis(name, axis))
     holders.pop(None, None)
     for node in model.nodes.values():
         measured = _before_casts(node.input[0], model.index.writers) if node.op_type == "Shape" else ""

@@ -55,9 +55,10 @@ def _nodes_saved(recurrences: Sequence[Recurrence]) -> int:
 def _recurrences_in(order: Sequence[int], signatures: dict[int, Hashable], flow: Dataflow) -> Iterator[Recurrence]:
     for repeat in find_repeats([signatures[at] for at in order]):
         period = repeat.period
-        if repeat.count < FEWEST_STEPS:  # a short loop may hold long ones
-            for start in range(repeat.start, repeat.stop, period) if period >= _FEWEST_NODES else ():
-                yield from _recurrences_in(order[start : min(start + period, repeat.stop)], signatures, flow)
+        if repeat.count < FEWEST_STEPS:
+            if period >= _FEWEST_NODES:  # a short loop may hold long ones
+                for start in range(repeat.start, repeat.stop, period):
+                    yield from _recurrences_in(order[start : min(start + period, repeat.stop)], signatures, flow)
             continue
         carried = carried_at_each_node(order[repeat.start : repeat.start + 3 * period], flow)[period : 2 * period]
         if repeat.stop - repeat.start < _FEWEST_NODES or not min(carried):

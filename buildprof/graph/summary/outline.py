@@ -55,7 +55,9 @@ def _expand(root: Group, modules: Modules, tally: _Tally) -> None:
         *_, level, group = heapq.heappop(pending)
         group.children = modules.divide(group)
         room -= len(group.children)
-        for child in group.children if level + 1 < _DEEPEST else ():
+        if level + 1 == _DEEPEST:
+            continue
+        for child in group.children:
             share = tally.share(child.members)
             heapq.heappush(pending, ((-share.blamed, -share.seconds, -share.nodes), next(order), level + 1, child))
 
