@@ -78,7 +78,9 @@ class RunFolder:
 
     def check_is_not_of_several(self, needed_file: str) -> None:
         if inner := sorted(str(it.parent) for it in self.root.glob(f"*/{needed_file}")):
-            raise InputError(f"{self.root} has a folder for each model. Name one of them: {listed(inner)}.")
+            raise InputError(
+                f"{self.root} holds no run itself, but folders in it do. Name one of them: {listed(inner)}."
+            )
 
     def check_holds_run(self) -> None:
         """For those who read a run: a result that a kill left half in place is first put there whole."""

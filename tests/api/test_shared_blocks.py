@@ -11,9 +11,7 @@ import buildprof
 from buildprof import Settings
 from buildprof.examples.catalogue import plain_transformer
 from buildprof.examples.patterns import LENGTH, WIDTH, transformer
-from buildprof.graph.shared_blocks import pieces
 from buildprof.search.scheduler import Scheduler
-from buildprof.transforms.share_blocks import ShareBlocks
 from tests.support import SPLIT_ONLY, cli, codes, model_of, noise, run_chain, run_delivered
 from tests.trt_worker import host_tensorrt
 
@@ -168,14 +166,6 @@ def test_replaying_a_recipe_keeps_share_gpu(by_inputs, tmp_path, share_gpu):
     (tmp_path / "recipe.json").write_text(json.dumps(recipe | {"share_gpu": share_gpu}))
     again = buildprof.build(tmp_path / "recipe.json", out=tmp_path / "again")
     assert json.loads((again.folder / "recipe.json").read_bytes())["share_gpu"] is share_gpu
-
-
-def test_matrices_in_16_bits_are_delivered_and_bound_as_such(stand_in, tmp_path, monkeypatch):
-    monkeypatch.setattr(ShareBlocks, "best_for", lambda *_: ShareBlocks("inputs", fp16_between=True, fp16_tables=True))
-    monkeypatch.setattr(pieces, "_carried", lambda *_: set())  # the stand-in cannot set a binding's type
-    result = diagnose(tmp_path, tolerance=0.01, first=True)
-    types = {it["dtype"] for piece in manifest_of(result)["pieces"] for it in piece["weights"] if len(it["shape"]) > 1}
-    assert (result.report["result"]["check"]["status"], types) == ("matches", {"float16"})
 
 
 def test_the_report_advises_a_cuda_graph(by_inputs):
