@@ -1,8 +1,10 @@
 """Running buildprof as a user would, and timing it from outside."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +41,9 @@ class Run:
 def run(out, *words):
     began = time.monotonic()
     command = [sys.executable, "-m", "buildprof", *words, "--out", out, "--overwrite", "--json"]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as cache:  # or a model would get the plan and verdict of an earlier one
+        env = os.environ | {"BUILDPROF_CACHE": cache}
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=env)
     seconds = time.monotonic() - began
     if done.returncode not in (0, 1) or not done.stdout:
         raise RuntimeError(done.stderr[-3000:])

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from buildprof.schema.findings import Blocks, Bottleneck, Cost, GrowthPoint, Suspect
 from buildprof.schema.trials import NOISE, TrialResult
-from buildprof.util.units import figure
+from buildprof.util.units import figure, format_seconds
 
 from . import thresholds
 from .block_costs import BlockCosts, Saving
@@ -30,7 +30,11 @@ def explain_blocks(found: BlockCosts, once: CompiledOnce | None, plain: TrialRes
         return Cost(what, nodes, round(seconds * share, 2), "estimated", round(lowest, 2), round(highest, 2))
 
     took = figure(seconds, "estimated", low, high)
-    words = [f"The time goes into its {describe_blocks(found.nodes, count)}: {took} in all."]
+    blocks = describe_blocks(found.nodes, count)
+    if high < thresholds.SHARE_THAT_EXPLAINS * plain.least_seconds and before.verdict in ("spread", "unknown"):
+        cleared = f"Its {blocks} take {format_seconds(high)} at most, and probes did not find where the rest goes."
+        return Bottleneck(explanation=cleared, trial=before.trial)
+    words = [f"The time goes into its {blocks}: {took} in all."]
     whole = found.seconds[found.most]
     costs, noise = [cost(f"{count} repeated blocks", found.nodes, 1)], found.noise / whole
     if part := dearest_part(found):

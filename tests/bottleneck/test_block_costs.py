@@ -6,8 +6,12 @@ import onnx
 import pytest
 
 from benchmarks.block_costs import model_with
+from buildprof.bottleneck.block_costs import BlockCosts
+from buildprof.bottleneck.block_verdict import explain_blocks
 from buildprof.examples.catalogue import plain_transformer
 from buildprof.examples.patterns import gather_add, resize_chain
+from buildprof.schema.findings import Bottleneck
+from buildprof.schema.trials import TrialResult
 from buildprof.search.strategy import load_strategy
 from tests.search.simulator import RTX, Search, Simulator
 
@@ -88,3 +92,10 @@ def test_no_figure_counts_each_copy_of_a_construct_that_is_compiled_once(variant
     found = explained(variant_of(proto), cost, steps=[STEPS[0], STEPS[-1]], budget=2)
     (region,) = found.regions
     assert planted.intersection(region.nodes) and (region.low or region.seconds) <= 3.1
+
+
+@pytest.mark.parametrize(("build_seconds", "verdict"), [(2.0, "spread"), (25.0, "unknown")])
+def test_blocks_are_blamed_only_if_they_can_explain_the_build(build_seconds, verdict):
+    costs = BlockCosts(("a", "b"), 7, 49, {1: 0.17, 2: 0.32, 4: 0.56, 7: 1.14}, noise=0.1)
+    found = explain_blocks(costs, None, TrialResult(1, "built", build_seconds), Bottleneck("spread", trial=1))
+    assert (found.verdict, bool(found.costs), found.trial) == (verdict, verdict == "spread", 1)
