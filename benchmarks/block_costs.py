@@ -2,7 +2,7 @@
 
 python -m benchmarks.block_costs [KIND ...]
 
-Each model is built plainly to its end, and then diagnosed with a quarter of that time as its budget.
+Each model is built plainly to its end, and then diagnosed with a quarter of that time as its budget, and --locate.
 """
 
 import sys
@@ -47,7 +47,7 @@ def judged(kind, layers, folder, times):
     proto, planted = model_with(construct, size, layers, shape)
     onnx.save(proto, path := folder / "model.onnx")
     times[kind, layers] = truth = times.get((kind, layers)) or time_plain_build(path, 120)[0]
-    found = diagnose(path, folder / "run", "--budget", truth / 4, "--jobs", 2).report["bottleneck"]
+    found = diagnose(path, folder / "run", "--budget", truth / 4, "--jobs", 2, "--locate").report["bottleneck"]
     top = found["costs"][0] if found["costs"] else {"what": "nothing", "nodes": []}
     is_first = len(planted.intersection(top["nodes"])) > len(top["nodes"]) / 2
     holds = found["low"] <= truth <= found["high"] if found["low"] is not None else None
