@@ -16,7 +16,7 @@ from buildprof.schema.events import AnyEvent, Found, RunStarted
 from buildprof.store.run_folder import RunFolder
 from buildprof.util.units import format_seconds, listed
 
-from .terminal import Progress, forgiving, heartbeat_is_due, plain
+from .terminal import NOTHING_HAS_CHANGED, Progress, forgiving, heartbeat_is_due, plain
 
 
 class _Follower:
@@ -94,7 +94,7 @@ class ModelsProgress:
             if engines := it["engines"]:
                 where = self._out / (engines[0] if len(engines) == 1 else f"{it['folder']}/manifest.json")
                 follower = self._followers[it["name"]]
-                reused = follower.reused if follower.bytes_read else "Reused the whole result: nothing has changed."
+                reused = follower.reused if follower.bytes_read else NOTHING_HAS_CHANGED
                 lines += [plain(f"    {text}") for text in (where, f"Check: {it['check']}", reused) if text]
         lines.append(plain(f"Report:  {self._out / 'report.html'}"))
         forgiving(Console(quiet=self._quiet, highlight=False)).print(*lines, sep="\n", soft_wrap=True)

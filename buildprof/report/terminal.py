@@ -37,6 +37,7 @@ _NEARLY_DONE_SECONDS = 2.0
 _BAR_WIDTH = 16
 _MOST_SOURCES = 3
 _LONGEST_DETAIL = 160
+NOTHING_HAS_CHANGED = "Reused the whole result: nothing has changed."
 _NOTES_SHOWN = (ADVICE_ON_A_CULPRIT, "other_weights", "baseline_kept", "engine_kept")
 _STYLES = {
     **dict.fromkeys(("timeout", "over_budget", "interrupted", "warning"), "yellow"),

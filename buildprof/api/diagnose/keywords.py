@@ -90,7 +90,6 @@ class Request:
     locate: bool = False
     allow: str | Sequence[str] = ""
     real_weights: bool = False
-    random_weights: bool = False
     max_pieces: int = 64
     max_data_size: int | None = None
     jobs: int | None = None
@@ -117,7 +116,7 @@ def request_from(flags: Mapping[str, Any]) -> Request:
         remedy = f"Give settings=Settings({name}=...)." if in_settings else suggest(name, Flags.__annotations__)
         raise TypeError(f"diagnose() has no keyword '{name}'. {remedy}")
     rest = {name: value for name, value in flags.items() if value is not None}
-    if rest.get("real_weights") and rest.get("random_weights"):
+    if rest.pop("random_weights", False) and rest.get("real_weights"):
         raise InputError("culprit.onnx has either real weights or random ones. Drop one of the two flags.")
     changes = dict(_setting(name, rest.pop(name)) for name in _SettingFlags.__annotations__ if name in rest)
     settings = settings_from(structs.asdict(rest.pop("settings", Settings())) | changes)

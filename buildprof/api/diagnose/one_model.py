@@ -14,7 +14,7 @@ from buildprof.artifacts.reproducer import Problem, write_reproducer
 from buildprof.graph.io.load import load_model
 from buildprof.graph.shapes.export_configs import config_files
 from buildprof.graph.variant import Variant
-from buildprof.report.terminal import plain, print_verdict
+from buildprof.report.terminal import NOTHING_HAS_CHANGED, plain, print_verdict
 from buildprof.schema.events import Found, Outcome, RunFinished
 from buildprof.schema.findings import Finding
 from buildprof.schema.reporter import Reporter
@@ -60,7 +60,7 @@ def diagnose(model: StrPath | None, request: Request, company: Company | None = 
         if loaded and (standing := standing_result(folder, start, loaded, digest.result())):
             if request.progress:
                 print_verdict(Console(highlight=False), open_run(folder), folder.root)
-                Console(stderr=True).print(plain("Reused the whole result: nothing has changed."), soft_wrap=True)
+                Console(stderr=True).print(plain(NOTHING_HAS_CHANGED), soft_wrap=True)
             return standing
         may_replace |= bool(update and start.engine and folder.is_a_copy_of_the_result(start.engine))
     with diagnose_job(

@@ -38,12 +38,15 @@ class _Config:
     """Empty if it is missing or cannot be read, since a guess can still be made."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self.name, self.is_read, self._data = name, False, None
+        self.name, self._data = name, None
         with contextlib.suppress(OSError, ValueError, RecursionError, InputError):
             if os.path.isfile(path := folder / name) and path.stat().st_size < _LARGEST_FILE:
                 data = path.read_bytes()
                 self._data = json.loads(data if data.isascii() else as_text(data))
-                self.is_read = isinstance(self._data, dict)
+
+    @property
+    def is_read(self) -> bool:
+        return isinstance(self._data, dict)
 
     def get(self, key: str) -> Any:
         value: Any = self._data
