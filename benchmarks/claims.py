@@ -1,9 +1,8 @@
-"""Tests a report's top finding: a model is built as it is given, and again without the nodes that were blamed.
+"""Writes a model without the nodes that a report blames most, for benchmarks.wait --confirm to build.
 
-python -m benchmarks.claims MODEL.onnx RUN DIR RESULT.json LIMIT [FLAG ...]     as benchmarks.wait --confirm runs it
+python -m benchmarks.claims MODEL.onnx RUN WITHOUT.onnx CLAIM.json
 
-The finding is that of the first build's log. If that names no nodes, it is the one in RUN. Where RUN stopped the user's
-build, its figure is a lower bound, and holds if no less is saved.
+CLAIM.json gets the finding, its seconds, and the shapes that WITHOUT.onnx takes.
 """
 
 import sys
@@ -17,49 +16,36 @@ from buildprof.graph.variant import Variant
 from buildprof.store.journal import read_run
 
 from .latency import scratch_space
-from .running import Run, diagnose
+from .running import Run
 from .timed import save
-from .wait_steps import shape_flags
-
-AS_GIVEN = '[[step]]\nname = "as given"\nmodel = "original"\n'
-_LEFT_OUT = ("--shapes", "--min-shapes", "--opt-shapes", "--max-shapes", "--budget", "--deadline")
 
 
 def top_finding(run, model):
-    """What it is, its nodes, and its seconds."""
+    """What it is, its nodes, its seconds, and whether those are only a lower bound."""
     found = run.report["bottleneck"]
     if not (found and found["costs"]):
-        return "none", [], None
+        return "none", [], None, False
     if found["verdict"] != "layers":
         top = found["costs"][0]
-        return top["what"] + " (lower bound)" * (top["basis"] == "lower_bound"), top["nodes"], top["seconds"]
-    timed = with_model_nodes(read_run(run.folder / "events.jsonl").explained.result.timeline.layers, model)
+        return top["what"], top["nodes"], top["seconds"], top["basis"] == "lower_bound"
+    result = read_run(run.folder / "events.jsonl").explained.result
+    timed = with_model_nodes(result.timeline.layers, model)
     layers = slowest_and_its_like(timed, {name: node.op_type for name, node in model.nodes.items()})
     what = f"{len(layers)} layers like {' + '.join(layers[0].nodes)}"
-    return what, [node for it in layers for node in it.nodes], sum(it.seconds for it in layers)
+    return what, [node for it in layers for node in it.nodes], sum(it.seconds for it in layers), result.cut_short
 
 
-def main(path, searched, folder, result, limit, *flags):
-    path, folder = Path(path), Path(folder)
-    folder.mkdir(exist_ok=True)
-    (strategy := folder / "as-given.toml").write_text(AS_GIVEN)
-    no_search = ["--strategy", strategy, "--cold", "--deadline", limit]
-    whole, model = diagnose(path, folder / "whole", *flags, *no_search, "--budget", 1), load_model(path, hashed=False)
-    what, nodes, claimed = top_finding(whole, model)
-    if not nodes and Path(searched, "report.json").exists():
-        what, nodes, claimed = top_finding(Run(Path(searched)), model)
+def main(path, folder, without, claim):
+    model = load_model(Path(path), hashed=False)
+    what, nodes, claimed, is_a_bound = top_finding(Run(Path(folder)), model)
     if not nodes:
-        return save(Path(result), {"what": "none that names nodes"})
+        return save(Path(claim), {"what": "none that names nodes"})
     with scratch_space() as scratch:
-        variant = Variant(model, read_run(whole.folder / "events.jsonl").start.profiles, scratch)
+        variant = Variant(model, read_run(Path(folder, "events.jsonl")).start.profiles, scratch)
         rest = variant.subgraph(set(range(len(variant.flow))).difference(variant.positions_of(nodes)))
-        save_model(rest.model, smaller := folder / "without.onnx")
-    others = [
-        it for before, it in zip(("", *flags), flags, strict=False) if it not in _LEFT_OUT and before not in _LEFT_OUT
-    ]
-    shapes = shape_flags({name: it.points for name, it in rest.profiles[0].items()})
-    without = diagnose(smaller, folder / "without", *others, *shapes, *no_search, "--budget", limit)
-    return save(Path(result), {"what": what, "claimed": claimed, "saved": whole.build_seconds - without.build_seconds})
+        save_model(rest.model, Path(without))
+    shapes = {name: dict(zip(("min", "opt", "max"), it.points, strict=True)) for name, it in rest.profiles[0].items()}
+    return save(Path(claim), {"what": what, "claimed": claimed, "is_a_bound": is_a_bound, "shapes": shapes})
 
 
 if __name__ == "__main__":

@@ -141,7 +141,9 @@ def dit(layers):
 def from_timm(name, layers, size=224):
     import timm
 
-    return Export(timm.create_model(name, depth=layers), {"pixels": torch.randn(1, 3, size, size)})
+    model = timm.create_model(name, depth=layers)
+    # The exporter would trace the defaults of the model's other arguments as tensors.
+    return Export(Call(model, lambda model, x: model(x)), {"pixels": torch.randn(1, 3, size, size)})
 
 
 class HiddenStates(nn.Module):
@@ -170,18 +172,8 @@ def bert_large(layers):
 
     sizes = {"hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 4096}
     config = transformers.BertConfig(num_hidden_layers=layers, attn_implementation="eager", **sizes)
-    return _encoder(transformers.BertModel(config, add_pooling_layer=False))
+    model = transformers.BertModel(config, add_pooling_layer=False)
 
-
-def electra_large(layers):
-    import transformers
-
-    sizes = {"embedding_size": 1024, "hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 4096}
-    config = transformers.ElectraConfig(num_hidden_layers=layers, attn_implementation="eager", **sizes)
-    return _encoder(transformers.ElectraModel(config))
-
-
-def _encoder(model):
     def call(model, ids, mask):
         return model(ids, attention_mask=(1.0 - mask[:, None, None, :].float()) * -1e4).last_hidden_state
 
@@ -259,7 +251,7 @@ MODELS = {
     "llama3b_kv": lambda layers=28: decoder(layers, 3072, 24, 8, 8192),
     "llama8b_kv": lambda layers=32: llama8b(layers),
     "bert_large": lambda layers=24: bert_large(layers),
-    "electra_large": lambda layers=24: electra_large(layers),
+    "eva02_large": lambda layers=24: from_timm("eva02_large_patch14_224", layers),
     "swinv2_base": lambda layers=18: swinv2_base(layers),
     "flux": lambda layers=24: flux(layers),
     "sam_base": lambda layers=12: sam_base(layers),

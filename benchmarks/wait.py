@@ -144,7 +144,8 @@ def print_results(all_steps):
         print()
         header("case", "top finding", "claimed s", "saved without it")
         for name, claim in claims.items():
-            row(name, claim["what"], _cell(claim.get("claimed")), _cell(claim.get("saved")))
+            claimed = "over " * claim.get("is_a_bound", False) + _cell(claim.get("claimed"))
+            row(name, claim["what"], claimed, _cell(claim.get("saved")))
 
 
 def _parser():
@@ -163,7 +164,7 @@ def _parser():
     add("--export-python", default=sys.executable, help="the one that has torch")
     add("--stages", nargs="*", choices=STAGES, default=STAGES, help="with none, it prints what DIR holds")
     add("--again", nargs="+", choices=("plain", "diagnose"), default=(), help="forget these cases' results")
-    add("--confirm", action="store_true", help="test each top finding too, by two more builds")
+    add("--confirm", action="store_true", help="test each top finding too, by a plain build without it")
     add("--keep-models", action="store_true")
     add("--layers", type=int, help="export shallower models, to try the benchmark out")
     add("--limit", type=float, default=400, help="seconds after which a plain build is a lower bound")

@@ -89,7 +89,7 @@ def usual_cases(builder, smollm2, asymformer):
     yield Case.parse("sam_base_third sam_base --fp16 --budget-share 0.333", *_NO_WORSE)
     if asymformer:
         yield Case.parse(["asymformer", str(asymformer), *_ASYMFORMER.split()], Goal("in hand", plus=94))
-    yield from (_in_fp16(name, Goal("in hand", 0.6), _FAST) for name in ("swinv2_base", "electra_large"))
+    yield from (_in_fp16(name, Goal("in hand", 0.6), _FAST) for name in ("swinv2_base", "eva02_large"))
     yield from (_in_fp16(name, Goal("in hand", 0.3), _FAST) for name in ("flux", "llama3b_kv"))
     yield _in_fp16(LARGEST, Goal("in hand", plus=180), Goal("own GB", 1.5, "weights GB"))
 
@@ -116,4 +116,6 @@ def second_runs(builder, distilgpt2, gpt2):
 
 def further_cases(builder):
     """Those that run only when they are named."""
-    return [Case.parse("deep deep")] if builder == "rtx" else list(map(_in_fp16, _WITHOUT_GOALS))
+    if builder == "rtx":
+        return [Case.parse("deep deep")]
+    return [Case.parse("vit_large_whole vit_large --fp16 --max-pieces 1"), *map(_in_fp16, _WITHOUT_GOALS)]

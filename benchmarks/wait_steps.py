@@ -118,15 +118,18 @@ class Steps:
             return [sys.executable, "-m", "benchmarks.slow_models", kind, self.model, *["--size", size] * bool(size)]
         return [self.arguments.export_python, "-m", "benchmarks.real_models", name, self.model.parent, *layers]
 
-    def plain(self):
+    def _build_plainly(self, model, engine, options):
         script = Path(__file__).with_name("plain.py" if self.arguments.builder == "rtx" else "polygraphy_build.py")
-        command = [self.arguments.builder_python, script, self.model, self.plain_engine, self.options]
-        seconds, status = timed(command, log := self.folder / f"{self.plain_name}.log", self.plain_limit)
+        command = [self.arguments.builder_python, script, model, engine, options]
+        seconds, status = timed(command, log := engine.with_suffix(".log"), self.plain_limit)
         if status != 0:
-            self.plain_engine.unlink(missing_ok=True)
+            engine.unlink(missing_ok=True)
         if status:
             raise StepFailed(log)
-        save(self.plain_result, {"seconds": round(seconds, 2), "ended": status == 0})
+        return {"seconds": round(seconds, 2), "ended": status == 0}
+
+    def plain(self):
+        save(self.plain_result, self._build_plainly(self.model, self.plain_engine, self.options))
 
     def diagnose(self):
         budget = []
@@ -171,11 +174,19 @@ class Steps:
         checked(command, self.folder / f"{self.case.name}.latency.log", self.arguments.step_limit)
 
     def confirm(self):
-        work = self.folder / f"{self.case.name}.confirm"
-        words = [self.model, self.run, work, self.claim, self.arguments.limit, *self.flags]
-        log, limit = work.with_suffix(".confirm.log"), 2 * self.arguments.limit + self.arguments.step_limit
+        """What a plain build saves when the nodes of the report's top finding are taken out."""
+        if not (plain := saved(self.plain_result)):
+            raise LookupError("it is compared with a plain build, so run that stage first")
+        (work := self.folder / f"{self.case.name}.confirm").mkdir(exist_ok=True)
+        model, found, options = work / "without.onnx", work / "claim.json", work / "options.json"
         try:
-            checked([sys.executable, "-m", "benchmarks.claims", *words], log, limit)
+            command = [sys.executable, "-m", "benchmarks.claims", self.model, self.run, model, found]
+            checked(command, work / "claims.log", self.arguments.step_limit)
+            if "shapes" in (claim := saved(found)):
+                save(options, saved(self.options) | {"shapes": claim.pop("shapes")})
+                without = self._build_plainly(model, model.with_suffix(".engine"), options)
+                claim["saved"] = plain["seconds"] - without["seconds"] if without["ended"] else None
+            save(self.claim, claim)
         finally:
             _delete_large_files(work)
 

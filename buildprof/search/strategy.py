@@ -68,6 +68,10 @@ class Step(Struct, frozen=True, forbid_unknown_fields=True):
     def only_simplifies(self) -> bool:
         return self.action == "build" and not (self.set or self.concedes or self.no_mixed_precision)
 
+    @property
+    def only_drops_mixed_precision(self) -> bool:
+        return self.action == "build" and self.no_mixed_precision and not (self.set or self.concedes)
+
     def changes(self, base: Settings, builder: BuilderInfo) -> dict[str, Any]:
         """What this step really changes. It never undoes a narrower choice of the user's."""
         changes = {}

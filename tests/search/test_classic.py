@@ -19,7 +19,7 @@ from buildprof.transforms.rewrite import Rewrite
 from buildprof.transforms.roll import RollBlocks
 from buildprof.transforms.share_blocks import ShareBlocks
 from buildprof.transforms.simplify import Simplify
-from tests.search.simulator import CLASSIC, CLASSIC_10, Search, Simulator
+from tests.search.simulator import CLASSIC, CLASSIC_10, Search, Simulator, blocks_in
 from tests.support import mlp, model_of
 
 NARROW, LEVEL_1_NARROW = "no mixed precision", "level 1, no mixed precision"
@@ -78,6 +78,15 @@ def test_rolled_blocks_are_tried_again_with_all_layers_16_bit(blocks, is_wrong):
     wrong, latencies = [f"blocks rolled, {NARROW}"] * is_wrong, {"blocks rolled": 2.0}
     best = Search(executor, blocks, settings=FP16, steps=steps, latencies=latencies, wrong=wrong).best
     assert best.plan.transform(RollBlocks) and bool(best.plan.settings.layer_precisions) != is_wrong
+
+
+@pytest.mark.parametrize(("max_pieces", "is_tried"), [(1, True), (64, False)])
+def test_where_blocks_cannot_be_shared_one_precision_is_tried_from_the_start(blocks, max_pieces, is_tried):
+    executor = Simulator(lambda trial, nodes: 9 * blocks_in(nodes), jobs=4)
+    steps = [step for step in load_strategy("default").steps if step.action != "roll"]
+    Search(executor, blocks, budget=None, settings=FP16, steps=steps, max_pieces=max_pieces)
+    assert [it.began < 5 for it in executor.builds if it.trial.label == NARROW] == [True] * is_tried
+    assert "simplified" not in executor.labels()
 
 
 def test_a_wrong_engine_never_wins(variant):

@@ -14,13 +14,14 @@ from buildprof.util.units import format_seconds
 
 from ..attempts import Attempt, Proposal
 from ..evidence import Answer, Evidence, Skip
-from ..skip_reasons import check_it_can_help, seconds_at_best
+from ..skip_reasons import check_it_can_help, has_compiled_blocks, seconds_at_best
 from ..strategy import GIVES_UP, Step
 from . import Facts
 
 FACTS = Facts("build the {model} model")
 _FAR_PAST_THE_BUDGET = 2
-_MOST_NODES_LEFT = 0.8  # with more, a second build of the whole model does not overtake the first
+_MOST_NODES_LEFT_TO_FIT = 0.8
+_MOST_NODES_LEFT_TO_OVERTAKE = 0.5  # with no budget, it has to end before the user's build, which began earlier
 
 
 def propose(step: Step, seen: Evidence) -> Answer:
@@ -29,11 +30,16 @@ def propose(step: Step, seen: Evidence) -> Answer:
             return None
         if step.concedes or own[-1].outcome != "wrong" or own[-1].plan.transforms in ((), seen.mended):
             raise Skip(finding=_offer(step, own[-1]))
+    # Each precision is another compile of all the blocks, so that saving is known before the user's build looks slow.
+    is_from_the_graph = step.only_drops_mixed_precision and seen.baseline is not None and not seen.is_slow
+    if is_from_the_graph and not has_compiled_blocks(seen.layout):
+        return None
     if step.only_simplifies and seen.baseline and not seen.failure:
         seen.simplified()  # every later step starts from it
     if not _may_get_past_the_error(step, seen):
         check_it_can_help(step, seen)
-    plan, only_offered = seen.plan_for(step, _base(step, seen)), step.concedes not in (None, *seen.options.allowed)
+    plan = seen.plan_for(step, () if is_from_the_graph else _base(step, seen))
+    only_offered = step.concedes not in (None, *seen.options.allowed)
     if reason := _evidence_against(step, plan, seen):
         raise Skip("" if own else reason)
     if only_offered and seen.fits:
@@ -44,7 +50,7 @@ def propose(step: Step, seen: Evidence) -> Answer:
     return Proposal(
         plan,
         expected_seconds=seconds_at_best(step, seen),
-        compiler_bound=seen.baseline is not None and seen.compiler_bound and not step.set,
+        compiler_bound=is_from_the_graph or (seen.baseline is not None and seen.compiler_bound and not step.set),
         may_overrun=not (step.optional or step.from_command or only_offered)
         or not (seen.baseline and seen.options.stated_budget),
         only_timed=only_offered,
@@ -87,7 +93,8 @@ def _evidence_against(step: Step, plan: Plan, seen: Evidence) -> str | None:
     if not (step.only_simplifies and step.optional and seen.baseline) or seen.failure:
         return None
     variant, before = seen.variant(plan.transforms), seen.original.model
-    if variant.model.size > _MOST_NODES_LEFT * before.size and variant.model.inputs == before.inputs:
+    most = _MOST_NODES_LEFT_TO_FIT if seen.options.stated_budget else _MOST_NODES_LEFT_TO_OVERTAKE
+    if variant.model.size > most * before.size and variant.model.inputs == before.inputs:
         return "simplifying leaves most of the model as it is"
     if diagnosis and any(
         it.seconds > seen.options.slow_seconds and it.survives_in(variant) for it in diagnosis.culprits
