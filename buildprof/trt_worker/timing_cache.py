@@ -72,6 +72,8 @@ class TimingCache:
 
     def _reject(self) -> None:
         """buildprof's own cache makes way, or every later run would be cold. A user's file is never touched."""
+        if self.path.endswith(".snapshot"):  # the next save replaces it
+            return
         if os.path.exists(self.path + REPLACEABLE):
             with contextlib.suppress(OSError):
                 if os.path.exists(self.path):  # another worker may have been first

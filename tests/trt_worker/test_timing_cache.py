@@ -82,6 +82,12 @@ def test_a_rejected_file_is_reported_and_left_alone(tmp_path):
     assert (tmp_path / "c").read_bytes() == b"my thesis" and CACHE_REJECTED in (tmp_path / "c.log").read_text()
 
 
+def test_a_snapshot_that_cannot_be_read_back_is_replaced_without_a_warning(tmp_path):
+    (path := tmp_path / "c.plan.snapshot").write_bytes(b"not for this builder")
+    assert [build(path, b"a"), build(path, b"b")] == [False, True]
+    assert CACHE_REJECTED not in Path(f"{path}.log").read_text()
+
+
 def shared_cache(**settings):
     return SharedCache.choose(
         BuilderInfo("tensorrt", "11.0", gpu="G"), Settings(**settings), "", Path(), cold=False
