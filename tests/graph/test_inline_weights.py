@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from buildprof import InputError
 from buildprof.graph.io.load import load_model
-from buildprof.graph.io.weights import array_of, data_file_of, extent_of, save_for_a_trial, save_model
+from buildprof.graph.io.weights import array_of, data_file_of, extent_of, place, save_for_a_trial, save_model
 from buildprof.graph.reference.weight_arrays import weight_array
 from buildprof.graph.shared_blocks.twin_weights import OwnWeights
 from tests.support import noise, parse
@@ -62,3 +62,12 @@ def test_a_scratch_file_becomes_the_delivered_data_file(tmp_path):
     saved = onnx.load(tmp_path / "out" / "piece.onnx").graph.initializer
     np.testing.assert_array_equal(numpy_helper.to_array(saved[0]), arrays[0])
     np.testing.assert_array_equal(numpy_helper.to_array(saved[1]), np.hstack(arrays[1:]))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_weight_that_several_threads_read_arrives_whole(tmp_path, dtype):
+    values = np.random.default_rng(0).standard_normal((1031, 9001), np.float32).astype(dtype)
+    (tmp_path / "data").write_bytes(bytes(64) + values.tobytes())
+    weight = TensorProto(name="w", data_type=helper.np_dtype_to_tensor_dtype(values.dtype), dims=values.shape)
+    place(weight, "data", 64, values.nbytes)
+    assert np.array_equal(weight_array(weight, tmp_path / "model.onnx"), values.astype(np.float32))

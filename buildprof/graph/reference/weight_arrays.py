@@ -11,10 +11,13 @@ import onnx.parser
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
+from buildprof.util.cores import in_threads
+
 from ..io.weights import array_of, extent_of, is_external
 from .wider_types import widened_array
 
 _CHUNK_VALUES = 1 << 20
+_VALUES_FOR_A_THREAD = 8 * _CHUNK_VALUES  # a section of a large decoder holds only one weight
 
 
 def weight_array(weight: TensorProto, model_path: Path) -> NDArray[Any]:
@@ -24,18 +27,23 @@ def weight_array(weight: TensorProto, model_path: Path) -> NDArray[Any]:
     if not is_external(weight) or (not is_narrow and dtype.isbuiltin != 1):
         return widened_array(array_of(weight, model_path), weight.data_type)
     extent, array = extent_of(weight, model_path), np.empty(tuple(weight.dims), np.float32 if is_narrow else dtype)
-    values, narrow = array.reshape(-1), np.empty(_CHUNK_VALUES if is_narrow else 0, dtype)
-    with extent.path.open("rb") as file:
-        file.seek(extent.offset)
-        for start in range(0, values.size, _CHUNK_VALUES):
-            target = values[start : start + _CHUNK_VALUES]
-            read = narrow[: target.size] if is_narrow else target
-            if file.readinto(read.view(np.uint8).data) != read.nbytes:
-                raise OSError(f"{extent.path} is cut short")
-            if weight.data_type == TensorProto.FLOAT16:
-                target[:] = _widening().run(None, {"narrow": read})[0]
-            elif is_narrow:
-                target[:] = read
+    values = array.reshape(-1)
+
+    def fill(first: int) -> None:
+        narrow = np.empty(_CHUNK_VALUES if is_narrow else 0, dtype)
+        with extent.path.open("rb") as file:
+            file.seek(extent.offset + first * dtype.itemsize)
+            for start in range(first, min(first + _VALUES_FOR_A_THREAD, values.size), _CHUNK_VALUES):
+                target = values[start : start + _CHUNK_VALUES]
+                read = narrow[: target.size] if is_narrow else target
+                if file.readinto(read.view(np.uint8).data) != read.nbytes:
+                    raise OSError(f"{extent.path} is cut short")
+                if weight.data_type == TensorProto.FLOAT16:
+                    target[:] = _widening().run(None, {"narrow": read})[0]
+                elif is_narrow:
+                    target[:] = read
+
+    in_threads(fill, range(0, values.size, _VALUES_FOR_A_THREAD))
     return array
 
 
