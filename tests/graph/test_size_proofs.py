@@ -150,3 +150,11 @@ def test_entry_casts_leave_a_cache_that_is_updated_in_place(variant_of):
     variant = variant_of(parse(text, 24))
     scatter = with_entry_casts(Subgraph(variant.model, variant.profiles)).model.proto.graph.node[-1]
     assert scatter.input[0] == "cache" and scatter.input[1] != "new"
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_an_export_in_either_precision_gets_entry_casts_that_keep_its_types(variant_of, kind):
+    variant = variant_of(parse(f"g ({kind}[2, 4] x) => ({kind}[2, 4] y) {{ y = Relu(x) }}", 17))
+    proto = with_entry_casts(Subgraph(variant.model, variant.profiles)).model.proto
+    assert [it.op_type for it in proto.graph.node] == ["Cast", "Where", "Relu"]
+    onnx.shape_inference.infer_shapes(proto, check_type=True, strict_mode=True)

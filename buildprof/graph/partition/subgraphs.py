@@ -46,7 +46,7 @@ def with_concats_trimmed(subgraph: Subgraph) -> Subgraph:
 
 
 def with_entry_casts(subgraph: Subgraph) -> Subgraph:
-    """Each FP32 input goes through a Cast to FP32 and a Where, neither of which changes it.
+    """Each FP32 or FP16 input goes through a Cast to its own type and a Where, neither of which changes it.
 
     TensorRT 8.6 builds the middle layers of a decoder op by op, which takes far longer than its graph compiler does.
     It hands them to that compiler when they hold an op that only the compiler has. A KV cache that is updated in
@@ -57,9 +57,10 @@ def with_entry_casts(subgraph: Subgraph) -> Subgraph:
     for value in graph.input:
         readers = [node for node in graph.node if value.name in node.input]
         in_place = any(node.op_type == "TensorScatter" and node.input[0] == value.name for node in readers)
-        if readers and not in_place and value.type.tensor_type.elem_type == TensorProto.FLOAT:
+        elem_type = value.type.tensor_type.elem_type
+        if readers and not in_place and elem_type in (TensorProto.FLOAT, TensorProto.FLOAT16):
             cast, entry = f"{value.name}_buildprof_cast", f"{value.name}_buildprof_entry"
-            entries.append(helper.make_node("Cast", [value.name], [cast], cast, to=TensorProto.FLOAT))
+            entries.append(helper.make_node("Cast", [value.name], [cast], cast, to=elem_type))
             entries.append(helper.make_node("Where", [always, cast, cast], [entry], entry))
             for node in readers:
                 node.input[:] = [entry if name == value.name else name for name in node.input]
