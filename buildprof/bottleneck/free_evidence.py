@@ -121,7 +121,7 @@ def _what_the_cure_shows(once: CompiledOnce) -> str:
         return f"With one block compiled for all {once.count}, the model builds in {format_seconds(once.seconds)}."
     blocks = listed([f"{format_seconds(it.result.seconds)} (one for {it.copies})" for it in once.blocks], 3)
     rest = sum(it.result.seconds for it in once.rest)
-    of_the_rest = f"; the rest of the model took {format_seconds(rest)}" if rest > 0 else ""
+    of_the_rest = f"; the rest of the model took {format_seconds(rest)} in all" if rest > 0 else ""
     return f"Built alone, a block took {blocks}{of_the_rest}."
 
 

@@ -90,7 +90,7 @@ def findings_of(located: Located, *, failed: bool) -> Iterator[Finding]:
             message = f"This is a loop of {culprit.unrolled_steps} steps that the export unrolled. {_EXPORT_A_LOOP}"
             yield Finding("unrolled_loop", message, "note")
     if not located.finished:
-        yield Finding("locating_unfinished", "Probing ran out of time. A longer --deadline would let it finish.")
+        yield Finding("locating_unfinished", "Probing ran out of time. With --locate it goes on until the deadline.")
     elif not located.culprits and not located.conclusive:
         message = "Many probes failed, or were compiled in another way than the whole model, so they prove nothing."
         yield Finding("probes_inconclusive", message)

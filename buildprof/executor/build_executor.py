@@ -116,6 +116,9 @@ class BuildExecutor:
         """For one build: what a started worker holds, and the weights' share. On a Jetson, `host` covers both."""
         return self._workers.need(weight_bytes)
 
+    def keep_ready(self, workers: int) -> None:
+        self._workers.keep_ready(workers)
+
     def stop_idle_workers(self) -> None:
         """For their memory. No spare is kept from now on."""
         self._workers.stop_idle()

@@ -268,7 +268,7 @@ class Workers:
     def _start_a_spare(self) -> None:
         """So that a kill does not mean a wait."""
         with self._lock, contextlib.suppress(RuntimeError):  # Python is ending, and starts no more threads
-            if self._keeps_a_spare and not self._meter.integrated and self._that_fit() >= _MARGIN:
+            if self._keeps_a_spare and self._that_fit() >= _MARGIN:
                 self.keep_ready(1)
 
     def _that_fit(self) -> int:
@@ -304,7 +304,7 @@ class Workers:
     def keep_ready(self, count: int) -> None:
         """Have that many that no job has taken, as far as memory allows. The first need not have answered."""
         with self._lock:
-            if self._closed:
+            if self._closed or self._meter.integrated:  # on a Jetson, an idle worker takes the build's own memory
                 return
             self._keeps_arrivals = True
             self._idle = [it for it in self._idle if it.alive]

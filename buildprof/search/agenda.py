@@ -19,9 +19,8 @@ from .skip_reasons import RENAMES_WEIGHTS, cannot_apply, needs_a_budget
 from .strategy import Step
 
 Propose = Callable[[Step, Evidence], Answer]
-_SHARE_THAT_LOOKS_SLOW = 0.1
 _WITH_A_BUDGET = (
-    "No cure that keeps your settings is expected to be quicker, so your own build goes on to its end. "
+    "No cure that keeps your settings has given a quick engine, so your own build goes on. "
     "With --budget, buildprof also tries fewer tactics, lower optimization levels and splits."
 )
 _USUAL_OVER_BEST = 2  # how much longer a step takes than it would at best
@@ -110,9 +109,7 @@ class Agenda:
             return False
         if facts.is_a_last_resort or step.from_command:
             return baseline.has_a_build_past(options.slow_seconds)
-        return seen.is_slow or (
-            step.only_simplifies and baseline.seconds >= _SHARE_THAT_LOOKS_SLOW * options.slow_seconds
-        )
+        return seen.is_slow or (step.only_simplifies and seen.may_be_slow)
 
     def _answer(self, rank: int, step: Step) -> Attempt | Probe | None:
         seen, last = self._seen, next(reversed(self._seen.attempts_of(step)), None)

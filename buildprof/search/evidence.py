@@ -29,6 +29,7 @@ from .services import Services
 from .strategy import Step
 
 T = TypeVar("T")
+_SHARE_THAT_MAY_BE_SLOW = 0.1
 
 
 @dataclass
@@ -161,6 +162,14 @@ class Evidence:
         if baseline.outcome:
             return not baseline.fits
         return baseline.has_a_build_past(limit) or bool(forecast and probably_past(forecast, limit))
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Too little to begin a cure on, but enough to get ready for one."""
+        if not ((baseline := self.baseline) and baseline.worst) or baseline.outcome:
+            return False
+        forecast, limit = baseline.worst.timeline.forecast, self.options.slow_seconds
+        return baseline.seconds >= _SHARE_THAT_MAY_BE_SLOW * limit or bool(forecast and forecast.seconds > limit)
 
     @property
     def misses(self) -> list[Attempt]:

@@ -28,6 +28,7 @@ Priority = tuple[float, ...]
 _FIRST, _BEGUN, _NEW, _LENDING, _OVERDUE, _LAST = range(6)
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SHARE_LENT = 0.2  # of the time that the user's build is known to need
+_WORKERS_FOR_THE_LADDER = 4  # a lower level, beside a few pieces
 _FEWEST_PROBES = 3  # that explain anything
 _SHARE_FOR_EXPLAINING, _SECONDS_FOR_EXPLAINING = 0.25, 20.0
 
@@ -44,7 +45,7 @@ class Scheduler:
         self._to_discard: list[Attempt] = []
         self._news: object = None
         self._own_delay = 0.0  # how much later the user's build will end than it would have alone
-        self._is_lending = self._is_own_held = False
+        self._is_lending = self._is_own_held = self._has_readied_workers = False
 
     def run(self) -> Evidence:
         with closing(self._share):
@@ -61,6 +62,7 @@ class Scheduler:
             wishes = self.agenda.wishes(self._has_time_for) if seen.seconds_left > 0 else Wishes()
             self._note_when_to_close(wishes)
             self._stop_what_cannot_win()
+            self._ready_workers()
             self._hand_out(wishes)
             if not (self._runners or wishes.is_promising or wishes.attempts or self.diagnostician.task):
                 if not seen.fits:
@@ -122,6 +124,8 @@ class Scheduler:
     def _has_time_for(self, probe: Probe) -> bool:
         traits = self._options.traits
         needs = _FEWEST_PROBES * (traits.seconds_for_a_block if probe.of_blocks else traits.least_seconds)
+        if probe == Probe() and (diagnosis := self.seen.diagnosis) and (once := diagnosis.blocks_compiled_once):
+            needs = max(needs, once.seconds)  # a culprit in a slow block takes as long to show again
         return self.explaining_until - self.seen.now > (0.0 if self._options.always_locate else needs)
 
     def _may_win(self, attempt: Attempt) -> bool:
@@ -165,6 +169,14 @@ class Scheduler:
                         "too_slow", f"It needs over {format_seconds(max(late))}, past the deadline, so it was stopped."
                     )
 
+    def _ready_workers(self) -> None:
+        """A classic builder takes 10 to 20 s to start, which each step of a budget's ladder would wait for in turn."""
+        options = self._options
+        if options.stated_budget and options.gpus and self.seen.may_be_slow and not self._has_readied_workers:
+            self._has_readied_workers = True
+            if len(self.seen.attempts) == 1 < len(self.agenda.steps):
+                self._services.executor.keep_ready(min(options.jobs - 1, _WORKERS_FOR_THE_LADDER))
+
     def _decide_on_lending(self, wishes: Wishes) -> None:
         """Whether the user's build gives way to cures. It does so in stretches, for a fifth of its time in all."""
         if (own := self.seen.baseline) is None:
@@ -177,7 +189,9 @@ class Scheduler:
         self._is_lending = not is_pressed and self._own_delay < allowed * (1 if self._is_lending else 0.5)
 
     def _priority(self, attempt: Attempt) -> Priority:
-        seen, has_begun = self.seen, any(build.trial for build in attempt.builds)
+        """One that has hardly begun gives way to a quicker one, whose files may have taken a moment longer."""
+        seen = self.seen
+        has_begun = any(it.trial for it in attempt.builds) and attempt.seconds >= self._options.traits.least_seconds
         if attempt.is_the_users or attempt is seen.baseline:
             is_spare = seen.best and attempt.missed and not (attempt.is_nearly_done or self._options.finish_baseline)
             return (_OVERDUE, -1) if is_spare else (_LENDING if self._is_lending else _FIRST,)

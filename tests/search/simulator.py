@@ -85,6 +85,7 @@ class Simulator:
         self.until, self.tick, self.probes = math.inf, 0.1, lambda: None
         self._cost, self._work, self._forecasts, self._refit_seconds = cost, work, forecasts, refit_seconds
         self._held_back, self._owed, self._built, self._lock = [], None, {}, threading.Lock()
+        self.readied = []  # when, and how many workers
         self._room = Memory(builds_that_fit, math.inf)
 
     def clock(self):
@@ -109,6 +110,9 @@ class Simulator:
 
     def need(self, weight_bytes):
         return Memory(1, 0)
+
+    def keep_ready(self, workers):
+        self.readied.append((self.now, workers))
 
     def stop_idle_workers(self):
         pass

@@ -210,3 +210,37 @@ def test_a_build_that_is_past_the_budget_while_it_parses_does_not_rule_out_the_c
     )
     search = Search(executor, blocks, budget=2, steps=NO_PROBES[:6], first=True)
     assert search.best.plan.transform(RollBlocks) and search.delivered[0][1] < 2.5 * parsing
+
+
+@pytest.mark.parametrize("budget", [None, 90])
+def test_workers_for_a_budgets_ladder_start_well_before_its_first_step(variant, budget):
+    executor = Simulator(by_level({None: 300, 0: 60}), "reformat", jobs=8)
+    Search(executor, variant, budget=budget, steps=NO_PROBES, first=True)
+    if budget:
+        ((when, workers),) = executor.readied
+        assert when < executor.build_of("level 0").began - 10 and 1 < workers < 8
+    else:
+        assert not executor.readied
+
+
+def test_a_step_that_has_hardly_begun_gives_the_gpu_to_a_quicker_one(variant_of):
+    class SlowToCut(Simulator):
+        def background(self, work):
+            return super().background(lambda: (self.spend(1), work())[1])
+
+    def cost(trial, nodes):
+        seconds = 20 if trial.role == "piece" else 40 if trial.settings.optimization_level else 100
+        return {"compiler": seconds, "reformat": 1.5 * seconds}
+
+    steps = [it for it in NO_PROBES if it.name == "as given" or it.name.endswith(LEVEL_1_NARROW)]
+    executor = SlowToCut(cost, jobs=8, forecasts=True)
+    best = Search(executor, variant_of(model_of(mlp, 12)), budget=90, settings=FP16, steps=steps, first=True).best
+    whole, pieces = executor.build_of(LEVEL_1_NARROW), [it for it in executor.builds if it.trial.role == "piece"]
+    assert len(best.pieces) == 3 and whole.began < max(it.began for it in pieces) < whole.began + 5
+
+
+def test_no_probe_follows_an_engine_whose_one_block_took_longer_than_explaining_may(blocks):
+    executor = Simulator(lambda trial, nodes: 70 * blocks_in(nodes) or 5, jobs=8)
+    steps = [step for step in load_strategy("default").steps if step.action != "roll"]
+    search = Search(executor, blocks, budget=None, deadline=1e5, steps=steps, check_seconds=55)
+    assert executor.now < search.delivered[0][1] + 5
