@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -88,6 +88,11 @@ def read_run(path: Path) -> Run:
     events = _read_events(path)
     if not events or not isinstance(events[0], RunStarted):
         raise InputError(f"{path} does not hold the start of a run. Name the --out folder of one.")
+    return replayed(events)
+
+
+def replayed(events: Sequence[AnyEvent]) -> Run:
+    assert isinstance(events[0], RunStarted)
     run = Run(events[0])
     for event in events:
         run.apply(event)

@@ -23,7 +23,7 @@ from buildprof.schema.run import Run
 from buildprof.schema.settings import Settings, describe
 from buildprof.schema.shapes import Profile
 from buildprof.schema.trials import BuilderInfo, TrialResult
-from buildprof.store.journal import encoded
+from buildprof.store.journal import encoded, replayed
 from buildprof.store.run_folder import RunFolder
 from buildprof.util.files import StrPath, write_bytes
 from buildprof.version import __version__
@@ -90,12 +90,7 @@ def explain_log(
 def run_from_log(path: StrPath, onnx: StrPath | None = None) -> Run:
     """The log as a run with one trial for each build, in memory."""
     job = LogJob(path, onnx)
-    record = _events(job.run(), job.model)
-    assert isinstance(record[0], events.RunStarted)
-    run = Run(record[0])
-    for event in record:
-        run.apply(event)
-    return run
+    return replayed(_events(job.run(), job.model))
 
 
 @dataclass(frozen=True)
