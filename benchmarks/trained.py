@@ -3,7 +3,7 @@
 python -m benchmarks.trained FOLDER/model.onnx --out DIR [FLAG ...]
 
 The flags go to diagnose. For a decoder whose engines can run here, their next tokens on real text are compared with
-onnxruntime's, which needs the tokenizers package. With --damaged, nothing is built: the chain's ONNX is checked with
+onnxruntime's, which needs tokenizers before 1.0. With --damaged, nothing is built: the chain's ONNX is checked with
 one twin's weights swapped for another's, and with one constant changed by 1%.
 """
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,31 +45,28 @@ class Problem:
 
 
 def write_reproducer(run: Destination, problem: Problem, probe: Probe, *, real_weights: bool) -> None:
-    variant, result, budget = problem.variant, problem.result, run.job.options.slow_seconds
+    result, folders = problem.result, _private_folders(run)
     try:
-        if problem.culprits:
-            culprit = problem.culprits[0]
-            positions, seconds = _smallest_that_shows(culprit, _BUDGETS_THAT_SHOW_IT * budget)
-            part = with_concats_trimmed(culprit.variant.subgraph([*culprit.context_nodes, *positions]))
-            symptom, limit = "is slow to build.", min(seconds / 2, budget / 2, _SECONDS_TO_CONFIRM)
-        elif result.status == "failed" and (positions := variant.positions_of(problem.bottleneck.nodes[:1])):
-            part = variant.subgraph(positions)
-        else:
-            return
+        parts = list(_parts_to_try(problem, run.job.options.slow_seconds))
     except TransformError:
         return
-    if broke := not result.cut_short and not result.built:
+    if not parts:
+        return
+    broke, symptom = not result.cut_short and not result.built, "is slow to build."
+    if broke:
         symptom = f"{'crashes' if result.status == 'crashed' else 'fails'} to build:\n\n    {error_text(result)}"
-        limit = result.seconds + _SECONDS_TO_CONFIRM
-    part, folders = variant.as_built(part), _private_folders(run)
-    path = Path(tempfile.mkdtemp(dir=run.folder.work), _MODEL)
-    save_for_sending(part.model, path, folders, real_weights=real_weights)
-    build_input = BuildInput(path, saved_digest(path), part.profiles, part.model.size, part.model.weight_bytes)
-    try:
-        ended: TrialResult | None = probe(_MODEL, Piece(build_input, part.model, range(0)), limit)
-    except OutOfTime:
-        ended = None
-    confirmed, evidence = _judged(ended, result.status if broke else "timeout")
+    for cut, seconds in parts:
+        part, path = problem.variant.as_built(cut), Path(tempfile.mkdtemp(dir=run.folder.work), _MODEL)
+        save_for_sending(part.model, path, folders, real_weights=real_weights)
+        build_input = BuildInput(path, saved_digest(path), part.profiles, part.model.size, part.model.weight_bytes)
+        limit = result.seconds + _SECONDS_TO_CONFIRM if broke else min(seconds / 2, _SECONDS_TO_CONFIRM)
+        try:
+            ended: TrialResult | None = probe(_MODEL, Piece(build_input, part.model, range(0)), limit)
+        except OutOfTime:
+            ended = None
+        confirmed, evidence = _judged(ended, result.status if broke else "timeout")
+        if confirmed:
+            break
     text = _bug_report(run, part, f"In that model, this part {symptom}\n\n{evidence}", real_weights)
 
     run.folder.remove(data_file_of(path).name)  # an earlier one may hold real weights
@@ -89,7 +87,7 @@ def _judged(probe: TrialResult | None, expected: str) -> tuple[bool, str]:
         return False, f"No time was left to confirm that {_MODEL} shows the problem."
     seconds = format_seconds(probe.seconds)
     ending = {
-        "built": f"ended well after {seconds}",
+        "built": f"succeeded in {seconds}",
         "timeout": f"was still running when it was stopped after {seconds}",
     }.get(probe.status, f"ended after {seconds} with: {error_text(probe)}")
     verdict = "shows the problem" if probe.status == expected else "does not show the problem"
@@ -103,12 +101,22 @@ def _private_folders(run: Destination) -> list[Path]:
     return [form for it in folders for form in (it.absolute(), it.resolve())]
 
 
-def _smallest_that_shows(culprit: Culprit, enough: float) -> tuple[list[int], float]:
-    if culprit.growth:
-        for count in range(1, len(culprit.positions) // culprit.unit):
-            if (seconds := culprit.growth.seconds(count)) >= enough:
-                return culprit.positions[: count * culprit.unit], seconds
-    return culprit.positions, culprit.seconds
+def _parts_to_try(problem: Problem, budget: float) -> Iterator[tuple[Subgraph, float]]:
+    """Each with a time that it should take at least. The first few steps of a culprit may be quicker than foreseen."""
+    variant = problem.variant
+    if not problem.culprits:
+        if problem.result.status == "failed" and (positions := variant.positions_of(problem.bottleneck.nodes[:1])):
+            yield variant.subgraph(positions), 0.0
+        return
+    culprit = problem.culprits[0]
+    sizes = [(len(culprit.positions), culprit.seconds)]
+    if growth := culprit.growth:
+        steps = range(1, len(culprit.positions) // culprit.unit)
+        slow = ((it * culprit.unit, budget) for it in steps if growth.seconds(it) >= _BUDGETS_THAT_SHOW_IT * budget)
+        sizes[:0] = itertools.islice(slow, 1)
+    for nodes, seconds in sizes:
+        part = culprit.variant.subgraph([*culprit.context_nodes, *culprit.positions[:nodes]])
+        yield with_concats_trimmed(part), min(seconds, budget)
 
 
 def _bug_report(run: Destination, part: Subgraph, symptom: str, real_weights: bool) -> str:

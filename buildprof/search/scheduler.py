@@ -122,8 +122,7 @@ class Scheduler:
             wishes.probe = None
 
     def _has_time_for(self, probe: Probe) -> bool:
-        traits = self._options.traits
-        needs = _FEWEST_PROBES * (traits.seconds_for_a_block if probe.of_blocks else traits.least_seconds)
+        needs = _FEWEST_PROBES * self._options.traits.least_seconds
         if probe == Probe() and (diagnosis := self.seen.diagnosis) and (once := diagnosis.blocks_compiled_once):
             needs = max(needs, once.seconds)  # a culprit in a slow block takes as long to show again
         return self.explaining_until - self.seen.now > (0.0 if self._options.always_locate else needs)

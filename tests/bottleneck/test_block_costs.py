@@ -23,7 +23,7 @@ def size(nodes):
 
 
 def explained(variant, cost, **options):
-    options = {"builder": RTX, "budget": 4, "steps": STEPS, **options}
+    options = {"builder": RTX, "budget": 4, "steps": STEPS, "always_locate": True, **options}
     return Search(Simulator(cost, jobs=2), variant, **options).bottleneck
 
 
@@ -65,7 +65,7 @@ def test_blocks_that_are_slow_only_together_are_still_taken_apart(variant_of):
     def cost(trial, nodes):
         return 0.2 + 0.002 * size(nodes) + 0.5 * max(0, sum(it.name in planted for it in nodes) - 10)
 
-    found = explained(variant_of(proto), cost, steps=[STEPS[0], STEPS[-1]], budget=40, always_locate=True)
+    found = explained(variant_of(proto), cost, steps=[STEPS[0], STEPS[-1]], budget=40)
     assert set(found.costs[0].nodes) == planted and len(found.nodes) <= len(planted)
 
 
@@ -99,3 +99,9 @@ def test_blocks_are_blamed_only_if_they_can_explain_the_build(build_seconds, ver
     costs = BlockCosts(("a", "b"), 7, 49, {1: 0.17, 2: 0.32, 4: 0.56, 7: 1.14}, noise=0.1)
     found = explain_blocks(costs, None, TrialResult(1, "built", build_seconds), Bottleneck("spread", trial=1))
     assert (found.verdict, bool(found.costs), found.trial) == (verdict, verdict == "spread", 1)
+
+
+def test_without_locate_the_parts_of_a_block_are_not_probed(variant_of):
+    executor = Simulator(lambda trial, nodes: 0.2 + 0.004 * size(nodes), jobs=2)
+    found = Search(executor, variant_of(plain_transformer(32)), builder=RTX, budget=4, steps=STEPS).bottleneck
+    assert [cost.what for cost in found.costs] == ["32 repeated blocks"] and not executor.labels("probe")

@@ -186,7 +186,7 @@ def _note_reuse(run: ActiveRun, earlier_trials: set[int]) -> str:
         parts.append(counted(pieces, "compiled piece"))
     if builds:
         parts.append(f"{counted(builds, 'earlier build')} in this folder")
-    message = f"Reused {', and '.join(parts) or 'nothing from earlier runs'}."
+    message = f"Reused {', and '.join(parts) or 'no cached plan or compiled piece'}."
     if parts:
         with suppress(OSError):  # a full disk is reported already
             run.journal.emit(Found(Finding("reused", message, "note")))
