@@ -72,15 +72,11 @@ class Growth:
             return "estimated"
         return "lower_bound" if self._anchor.at_least else "measured"
 
-    @property
-    def _steady_ratio(self) -> float:
-        """Over several steps, if there were such: between two neighbours, noise can double it."""
-        top = self._anchor
-        far = [it for it in self.points if it.count <= top.count - thresholds.FEWEST_STEPS_FOR_A_RATIO]
-        ratio = (top.seconds / max(far[-1].seconds, self.noise)) ** (1 / (top.count - far[-1].count)) if far else 0.0
-        return ratio if ratio >= thresholds.LEAST_RATIO else self._slope[1]
-
     def __str__(self) -> str:
         if self.exponential:
-            return f"x{self._steady_ratio:.1f} a step"
+            top = self._anchor
+            low = next((it for it in self.points if it.seconds >= self.noise), top)
+            if (steps := top.count - low.count) < thresholds.FEWEST_STEPS_FOR_A_RATIO:
+                return "exponentially"
+            return f"x{(top.seconds / low.seconds) ** (1 / steps):.1f} a step"
         return "" if len(self.points) < 2 else "linearly" if self.power < 1.15 else f"as n^{self.power:.1f}"

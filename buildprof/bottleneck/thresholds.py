@@ -31,7 +31,7 @@ UNEXPLAINED = 0.5  # where subgraphs add up to less than this share of the whole
 NEARLY_LINEAR = 1.3  # a power that two noisy times can show for linear growth, so it is not reported
 STEEPEST_POWER = 3.5  # beyond it, a ratio for each step describes the growth better than a power
 LEAST_RATIO = 1.15  # for each step; anything gentler cannot be told from a power
-FEWEST_STEPS_FOR_A_RATIO = 3  # between the two probes that a reported ratio comes from
+FEWEST_STEPS_FOR_A_RATIO = 2  # between the probes that a reported ratio comes from; over one, noise can double it
 FEWEST_UNEVEN_STEPS = 4  # of steps that differ in their shapes; fewer show no law
 TRUSTED_REACH = 2.5  # times the largest count that was measured: a steep power is often only a bend in the curve
 # Of a sum of probes, against what the same nodes cost in the whole model, where they fuse with their neighbours.

@@ -218,3 +218,4 @@ def test_a_loop_is_blamed_beside_a_concat_that_costs_more(variant_of):
 def test_noise_between_two_neighbouring_probes_does_not_set_the_reported_ratio():
     doubling = {8: 0.2, 11: 1.6 / 1.6, 12: 3.2 * 1.3}
     assert str(Growth(tuple(Point(*it) for it in doubling.items()), noise=0.05)) == "x2.1 a step"
+    assert str(Growth((Point(11, doubling[11]), Point(12, doubling[12])), noise=0.05)) == "exponentially"
