@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -96,7 +97,8 @@ def main(arguments):
         shapes = [f"--{point}-shapes=x:1x{size}x{WIDTH}" for point, size in (("min", 1), ("opt", 16), ("max", 32))]
         command = [sys.executable, "-m", "buildprof", "diagnose", model, "--out", out, "--memory", f"{weights}B"]
         began = time.monotonic()
-        peaks = watch(psutil.Popen([*command, *shapes, *arguments.flags], stdout=subprocess.DEVNULL), out)
+        env = os.environ | {"BUILDPROF_CACHE": str(Path(scratch) / "cache")}
+        peaks = watch(psutil.Popen([*command, *shapes, *arguments.flags], stdout=subprocess.DEVNULL, env=env), out)
         report = json.loads((out / "report.json").read_text(encoding="utf-8"))
     result, codes = report["result"], [finding["code"] for finding in report["findings"]]
     print(f"\n{weights / 1e9:.2f} GB: {report['outcome']} after {time.monotonic() - began:.0f} s; findings: {codes}")

@@ -153,13 +153,18 @@ class CostModel:
             point = Point(count, max(0.0, timing.seconds - its_seconds), timing.at_least)
             if self._could_be_noise(point, points, subgraph):
                 timing = self._prober.measure_again(nodes + context_nodes, timing, limit)
-                point = Point(count, max(0.0, timing.seconds - its_seconds))
+                point = Point(count, max(0.0, timing.seconds - its_seconds), timing.at_least)
             points = sorted([*points, point])
             count = self._next_count(points, subgraph)
         return Growth(tuple(points), self._noise, not subgraph.period or self.is_uniform(subgraph)) if points else None
 
     def _could_be_noise(self, point: Point, earlier: list[Point], subgraph: SubgraphNodes) -> bool:
-        """A steep last point is carried far by extrapolation, so one hiccup of the machine could convict a run."""
+        """A steep last point is carried far by extrapolation, so one hiccup of the machine could convict a run.
+
+        Whole blocks are seldom guilty, and are most of the model, so it always takes two builds to blame them.
+        """
+        if subgraph.period >= BLOCK and point.seconds >= self._prober.threshold(subgraph.steps(0, point.count)):
+            return not any(it.at_least for it in earlier)
         points = sorted([*earlier, point])
         steep = Growth(tuple(points), self._noise).power >= thresholds.STEEP
         blatant = point.seconds >= thresholds.BLATANT * self._prober.healthy(subgraph.steps(0, point.count))

@@ -1,5 +1,6 @@
 """The locator's policy, against cost laws that real builders were seen to follow."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -219,3 +220,15 @@ def test_noise_between_two_neighbouring_probes_does_not_set_the_reported_ratio()
     doubling = {8: 0.2, 11: 1.6 / 1.6, 12: 3.2 * 1.3}
     assert str(Growth(tuple(Point(*it) for it in doubling.items()), noise=0.05)) == "x2.1 a step"
     assert str(Growth((Point(11, doubling[11]), Point(12, doubling[12])), noise=0.05)) == "exponentially"
+
+
+@pytest.mark.parametrize("stalled", range(3, 12))
+def test_one_stall_of_the_machine_does_not_convict_healthy_blocks(variant_of, stalled):
+    proto, truth = make("needle_gather_add", size=24, layers=8)
+    probes = itertools.count()
+
+    def cost(trial, nodes):
+        return healthy(nodes) + exponential(nodes, truth) + 3 * (trial.role == "probe" and next(probes) == stalled)
+
+    named = set(Search(Simulator(cost, jobs=2), variant_of(proto), builder=RTX, steps=LOCATE).bottleneck.nodes)
+    assert len(named & truth.must) >= 0.9 * len(truth.must) and len(named & truth.may) >= 0.8 * len(named)
