@@ -20,6 +20,7 @@ from .stamped_log import StampedLog
 
 CACHE_REJECTED = "The timing cache will not be used"  # TensorRT's own words, so that one pattern finds both
 REPLACEABLE = ".replaceable"  # a file with this added to its name marks a cache as buildprof's own
+_OF_ONE_PLAN = re.compile(r"\.[0-9a-f]{24}\.snapshot$")  # as the executor names the cache of a plan's builds
 SECONDS_BETWEEN_SNAPSHOTS = 3.0
 _MOST_TIME_IN_SNAPSHOTS = 0.02
 _SECONDS_FOR_A_LOCK_TO_READ, _SECONDS_FOR_A_LOCK_TO_SAVE = 0.5, 3.0
@@ -72,7 +73,7 @@ class TimingCache:
 
     def _reject(self) -> None:
         """buildprof's own cache makes way, or every later run would be cold. A user's file is never touched."""
-        if self.path.endswith(".snapshot"):  # the next save replaces it
+        if _OF_ONE_PLAN.search(self.path):  # the next save replaces it
             return
         if os.path.exists(self.path + REPLACEABLE):
             with contextlib.suppress(OSError):

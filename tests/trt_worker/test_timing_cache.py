@@ -83,7 +83,7 @@ def test_a_rejected_file_is_reported_and_left_alone(tmp_path):
 
 
 def test_a_snapshot_that_cannot_be_read_back_is_replaced_without_a_warning(tmp_path):
-    (path := tmp_path / "c.plan.snapshot").write_bytes(b"not for this builder")
+    (path := tmp_path / f"c.{'a1' * 12}.snapshot").write_bytes(b"not for this builder")
     assert [build(path, b"a"), build(path, b"b")] == [False, True]
     assert CACHE_REJECTED not in Path(f"{path}.log").read_text()
 
