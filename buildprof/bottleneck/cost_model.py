@@ -127,8 +127,15 @@ class CostModel:
             context_nodes = lead_in if collector is None else (*lead_in, collector)
             if growth := self._growth(longest, context_nodes, its_seconds):
                 self.costs.append(ProbedCost(tuple(subgraphs), growth, longest.period or 1, context_nodes, collector))
-        elif cost := self.weigh(longest.positions):
+        elif cost := self._weigh_a_stretch(longest.positions):
             self.costs.append(cost)
+
+    def _weigh_a_stretch(self, positions: Sequence[int]) -> ProbedCost | None:
+        """One of a block's size or more that looks slow is built again, in case the machine stalled."""
+        timing = self._prober.measure(positions, limit := self.limit(positions))
+        if timing and len(positions) >= BLOCK and timing.seconds >= self._prober.threshold(positions):
+            self._prober.measure_again(positions, timing, limit)
+        return self.weigh(positions)
 
     def _lead_in(self, subgraph: SubgraphNodes) -> tuple[tuple[int, ...], float]:
         """The nodes just before a chain, and their time. A chain may be slow only when fused with what feeds it."""

@@ -85,7 +85,13 @@ def time_of(result: TrialResult) -> str:
 def settings_change_of(run: Run, trial: TrialRecord) -> str:
     changes = trial.start.settings.changes_from(run.start.settings)
     for_its_place = _SET_FOR_EACH_PIECE if trial.start.role in ("piece", "refit") else ()
-    return shortened(describe({name: it for name, it in changes.items() if name not in for_its_place}), _LONGEST_CHANGE)
+    changes = {name: it for name, it in changes.items() if name not in for_its_place}
+    rules, kept = changes.get("layer_precisions", ()), ""
+    if rules and all(precision == "fp32" and selector != "*" for selector, precision in rules):
+        kept = f"{counted(len(rules), 'layer')} in FP32"  # their names would fill the row
+        for name in ("layer_precisions", "layer_output_types", "precision_constraints"):
+            changes.pop(name, None)
+    return shortened(", ".join(filter(None, (describe(changes), kept))), _LONGEST_CHANGE)
 
 
 def change_of(run: Run, trial: TrialRecord) -> str:

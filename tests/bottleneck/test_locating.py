@@ -1,6 +1,5 @@
 """The locator's policy, against cost laws that real builders were seen to follow."""
 
-import itertools
 from collections import Counter
 
 import pytest
@@ -222,13 +221,17 @@ def test_noise_between_two_neighbouring_probes_does_not_set_the_reported_ratio()
     assert str(Growth((Point(11, doubling[11]), Point(12, doubling[12])), noise=0.05)) == "exponentially"
 
 
-@pytest.mark.parametrize("stalled", range(3, 12))
-def test_one_stall_of_the_machine_does_not_convict_healthy_blocks(variant_of, stalled):
+def test_one_stall_of_the_machine_does_not_convict_healthy_blocks(variant_of):
     proto, truth = make("needle_gather_add", size=24, layers=8)
-    probes = itertools.count()
+    variant = variant_of(proto)
 
     def cost(trial, nodes):
-        return healthy(nodes) + exponential(nodes, truth) + 3 * (trial.role == "probe" and next(probes) == stalled)
+        is_stalled = trial.label in to_stall
+        to_stall.discard(trial.label)
+        return healthy(nodes) + exponential(nodes, truth) + 3 * is_stalled
 
-    named = set(Search(Simulator(cost, jobs=2), variant_of(proto), builder=RTX, steps=LOCATE).bottleneck.nodes)
-    assert len(named & truth.must) >= 0.9 * len(truth.must) and len(named & truth.may) >= 0.8 * len(named)
+    _, undisturbed = locate(variant, lambda nodes: healthy(nodes) + exponential(nodes, truth))
+    for label in sorted(set(undisturbed.labels("probe"))):
+        to_stall = {label}
+        named = set(Search(Simulator(cost, jobs=2), variant, builder=RTX, steps=LOCATE).bottleneck.nodes)
+        assert len(named & truth.must) >= 0.9 * len(truth.must) and len(named & truth.may) >= 0.8 * len(named), label
