@@ -20,7 +20,7 @@ from .running import Run
 from .timed import save
 
 
-def top_finding(run, model):
+def top_finding(run, record, model):
     """What it is, its nodes, its seconds, and whether those are only a lower bound."""
     found = run.report["bottleneck"]
     if not (found and found["costs"]):
@@ -28,7 +28,7 @@ def top_finding(run, model):
     if found["verdict"] != "layers":
         top = found["costs"][0]
         return top["what"], top["nodes"], top["seconds"], top["basis"] == "lower_bound"
-    result = read_run(run.folder / "events.jsonl").explained.result
+    result = record.explained.result
     timed = with_model_nodes(result.timeline.layers, model)
     layers = slowest_and_its_like(timed, {name: node.op_type for name, node in model.nodes.items()})
     what = f"{len(layers)} layers like {' + '.join(layers[0].nodes)}"
@@ -37,11 +37,12 @@ def top_finding(run, model):
 
 def main(path, folder, without, claim):
     model = load_model(Path(path), hashed=False)
-    what, nodes, claimed, is_a_bound = top_finding(Run(Path(folder)), model)
+    record = read_run(Path(folder, "events.jsonl"))
+    what, nodes, claimed, is_a_bound = top_finding(Run(Path(folder)), record, model)
     if not nodes:
         return save(Path(claim), {"what": "none that names nodes"})
     with scratch_space() as scratch:
-        variant = Variant(model, read_run(Path(folder, "events.jsonl")).start.profiles, scratch)
+        variant = Variant(model, record.start.profiles, scratch)
         rest = variant.subgraph(set(range(len(variant.flow))).difference(variant.positions_of(nodes)))
         save_model(rest.model, Path(without))
     shapes = {name: dict(zip(("min", "opt", "max"), it.points, strict=True)) for name, it in rest.profiles[0].items()}

@@ -1,13 +1,9 @@
-"""The latency of engines as a CUDA graph, at the `opt` shapes. Nothing else may use the GPU meanwhile.
+"""The latency of engines as a CUDA graph, at the `opt` shapes. Nothing else may use the GPU meanwhile."""
 
-python -m benchmarks.latency BUILDER PYTHON MODEL.onnx OPTIONS.json ENGINE_OR_RUN RESULT.json [ENGINE_OR_RUN ...]
-"""
-
-import json
 import math
-import sys
 import tempfile
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from buildprof.api.load import DeliveredRun
@@ -20,7 +16,7 @@ from buildprof.validate.accuracy import Tolerance
 from buildprof.validate.engine_check import LatencyOptions, validate_engines
 from buildprof.validate.given_inputs import input_for_timing
 
-from .timed import save
+from .timed import save, saved
 
 
 @contextmanager
@@ -29,26 +25,35 @@ def scratch_space():
         yield Scratch(Path(folder), subproc, math.inf)
 
 
-def main(builder, python, model, options, *pairs):
-    with closing(Workers(BuilderChoice(builder, python))) as workers, scratch_space() as scratch:
-        model, shapes = load_model(Path(model), hashed=False), json.loads(Path(options).read_text())["shapes"]
-        inputs = [input_for_timing(model, {name: tuple(it["opt"]) for name, it in shapes.items()}, scratch)]
-        problems, cannot_run = [], workers.builder(math.inf).cannot_run
-        ask = workers.take().result().ask
-        workers.stop_idle()  # a spare would start during the timing
-        for path, result in zip(map(Path, pairs[::2]), map(Path, pairs[1::2]), strict=True):
+class LatencyMeter:
+    """One worker times all the cases, since a classic one takes 10 s or more to start. It idles in between."""
+
+    def __init__(self, builder, python, limit):
+        self._choice, self._limit, self._workers, self._worker = BuilderChoice(builder, python), limit, None, None
+
+    def measure(self, model, options, engines):
+        """`engines` are pairs of an engine or run folder, and the file for its result."""
+        self._workers = self._workers or Workers(self._choice)
+        model, shapes = load_model(model, hashed=False), saved(options)["shapes"]
+        with scratch_space() as scratch:
+            inputs = [input_for_timing(model, {name: tuple(it["opt"]) for name, it in shapes.items()}, scratch)]
+        cannot_run = self._workers.builder(math.inf).cannot_run
+        for path, result in engines:
             chain = DeliveredRun.open(path, ()).chain if path.is_dir() else [ChainPiece(str(path))]
-            if cannot_run:
-                save(result, {"ms": None, "note": cannot_run})
-                continue
-            check = validate_engines(ask, "", chain, model, inputs, Tolerance(math.inf), LatencyOptions(200, True))
-            if check.latency_ms is None:
-                problems.append(f"{path}: {check.note}")
-                continue
-            figures = {"ms": check.latency_ms, "gpu_bytes": check.gpu_memory_bytes}
-            save(result, figures | {"cuda_graph": "without a CUDA graph" not in check.note})
-    return "\n".join(problems) or None
+            save(result, {"ms": None, "note": cannot_run} if cannot_run else self._timed(chain, model, inputs))
 
+    def _timed(self, chain, model, inputs):
+        if not (self._worker and self._worker.alive):
+            self._worker = self._workers.take().result()
+            self._workers.stop_idle()  # a spare would start during the timing
+        ask = partial(self._worker.ask, seconds=self._limit)
+        check = validate_engines(ask, "", chain, model, inputs, Tolerance(math.inf), LatencyOptions(200, True))
+        if check.latency_ms is None:
+            self._worker.kill()  # a CUDA error stays with its process
+            raise RuntimeError(check.note)
+        is_a_graph = "without a CUDA graph" not in check.note
+        return {"ms": check.latency_ms, "gpu_bytes": check.gpu_memory_bytes, "cuda_graph": is_a_graph}
 
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    def close(self):
+        if self._workers:
+            self._workers.close()

@@ -20,10 +20,12 @@ import math
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 from filelock import FileLock
 
+from .latency import LatencyMeter
 from .running import header, row
 from .timed import saved
 from .wait_cases import LARGEST, Case, further_cases, second_runs, usual_cases
@@ -33,8 +35,8 @@ STAGES = ("export", "plain", "diagnose", "latency")
 
 
 class Benchmark:
-    def __init__(self, cases, arguments):
-        self.all, self.arguments = [Steps(case, arguments) for case in cases], arguments
+    def __init__(self, cases, arguments, meter):
+        self.all, self.arguments = [Steps(case, arguments, meter) for case in cases], arguments
         self.failed = set()
         for steps in self.all:
             steps.is_followed = any(it.after == steps.case.name for it in cases)
@@ -70,17 +72,26 @@ class Benchmark:
         with FileLock(arguments.out / "timing.lock"):  # against another command in the same DIR
             if "plain" in arguments.stages:
                 distinct = {it.plain_result: it for it in reversed(self.all) if it.lacks("plain")}
-                with ThreadPoolExecutor(arguments.plain_at_once or (1 if arguments.builder == "rtx" else 4)) as pool:
-                    list(pool.map(lambda steps: self.attempt(steps, "plain"), distinct.values()))
+                self.side_by_side(distinct.values(), "plain")
             for steps in self.all:
-                for stage in ("diagnose", "latency", "confirm"):
-                    if stage in (*arguments.stages, "confirm"):
+                for stage in ("diagnose", "latency"):
+                    if stage in arguments.stages:
                         self.attempt(steps, stage)
                 steps.delete_timed_engines()
-                if not (
-                    arguments.keep_models or any(it.lacks("export") for it in self.all if it.folder == steps.folder)
-                ):
-                    steps.delete_the_model()
+                self.delete_if_complete(steps)
+            self.side_by_side(self.all, "confirm")  # as the plain builds ran, with which they are compared
+            for steps in self.all:
+                self.delete_if_complete(steps)
+
+    def side_by_side(self, all_steps, stage):
+        at_once = self.arguments.plain_at_once or (1 if self.arguments.builder == "rtx" else 4)
+        with ThreadPoolExecutor(at_once) as pool:
+            list(pool.map(lambda steps: self.attempt(steps, stage), all_steps))
+
+    def delete_if_complete(self, steps):
+        is_needed = any(it.lacks("export") for it in self.all if it.folder == steps.folder)
+        if not (self.arguments.keep_models or is_needed):
+            steps.delete_the_model()
 
 
 def figures_of(steps):
@@ -169,7 +180,7 @@ def _parser():
     add("--layers", type=int, help="export shallower models, to try the benchmark out")
     add("--limit", type=float, default=400, help="seconds after which a plain build is a lower bound")
     add("--diagnose-limit", type=float, default=400, help="seconds after which diagnose is stopped")
-    add("--step-limit", type=float, default=300, help="seconds for an export, or for a case's latencies")
+    add("--step-limit", type=float, default=300, help="seconds for an export, or for a latency")
     add("--exports-at-once", type=int, default=6)
     add("--plain-at-once", type=int, help="by default 4, and 1 on RTX; give 1 for models that time tactics")
     return parser
@@ -186,9 +197,10 @@ def main():
     cases = [*map(known.get, arguments.names), *arguments.case] or (second if arguments.second_runs else usual)
     # Where the others' files will be deleted, the largest model waits for that.
     last = [it for it in cases if it.model == LARGEST and "latency" in arguments.stages]
-    parts = [Benchmark(part, arguments) for part in ([it for it in cases if it not in last], last)]
-    for part in parts:
-        part.run()
+    with closing(LatencyMeter(arguments.builder, arguments.builder_python, arguments.step_limit)) as meter:
+        parts = [Benchmark(part, arguments, meter) for part in ([it for it in cases if it not in last], last)]
+        for part in parts:
+            part.run()
     print_results([steps for part in parts for steps in part.all])
     return any(part.failed for part in parts)
 

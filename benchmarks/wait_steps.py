@@ -38,8 +38,8 @@ def shape_flags(ranges):
 class Steps:
     """Cases with one model share its folder, and with the same settings its plain build too."""
 
-    def __init__(self, case, arguments):
-        self.case, self.arguments = case, arguments
+    def __init__(self, case, arguments, meter):
+        self.case, self.arguments, self._meter = case, arguments, meter
         self.is_given = case.model.endswith(".onnx")
         self.folder = arguments.out / (case.name if self.is_given or case.layers else case.model)
         self.model = Path(case.model).absolute() if self.is_given else self.folder / "model" / "model.onnx"
@@ -168,10 +168,7 @@ class Steps:
                 shutil.rmtree(self.cache, ignore_errors=True)
 
     def latency(self):
-        builder = [self.arguments.builder, self.arguments.builder_python]
-        pairs = [path for pair in self._engines_to_time() for path in pair]
-        command = [sys.executable, "-m", "benchmarks.latency", *builder, self.model, self.options, *pairs]
-        checked(command, self.folder / f"{self.case.name}.latency.log", self.arguments.step_limit)
+        self._meter.measure(self.model, self.options, self._engines_to_time())
 
     def confirm(self):
         """What a plain build saves when the nodes of the report's top finding are taken out."""

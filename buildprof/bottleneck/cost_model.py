@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from buildprof.graph.structure.fingerprints import LEAD_IN
 from buildprof.util.units import Basis
 
 from . import thresholds
-from .probes import Prober, in_parallel
+from .probes import Prober, ProbeTime, in_parallel
 from .scaling import Growth, Point
 from .subgraphs import BLOCK, SubgraphNodes
 
@@ -109,11 +109,10 @@ class CostModel:
         blatant = max(self._short, thresholds.BLATANT * self._prober.healthy(positions))
         return max(min(blatant, self.longest_limit), self._prober.threshold(positions))
 
-    def weigh(self, positions: Sequence[int], limit: float | None = None, *, twice: bool = False) -> ProbedCost | None:
-        limit = self.limit(positions) if limit is None else limit
-        timing = self._prober.measure(positions, limit)
-        if twice and timing and not timing.at_least:
-            timing = self._prober.measure_again(positions, timing, limit)
+    def weigh(
+        self, positions: Sequence[int], limit: float | None = None, in_doubt: Callable[[ProbeTime], bool] | None = None
+    ) -> ProbedCost | None:
+        timing = self._prober.measure(positions, self.limit(positions) if limit is None else limit, in_doubt)
         if timing is None:
             return None
         growth = Growth((Point(1, timing.seconds, timing.at_least),), self._noise)
@@ -127,15 +126,14 @@ class CostModel:
             context_nodes = lead_in if collector is None else (*lead_in, collector)
             if growth := self._growth(longest, context_nodes, its_seconds):
                 self.costs.append(ProbedCost(tuple(subgraphs), growth, longest.period or 1, context_nodes, collector))
-        elif cost := self._weigh_a_stretch(longest.positions):
+        elif cost := self.weigh(
+            longest.positions, in_doubt=lambda it: self._is_a_slow_block(longest.positions, it.seconds)
+        ):
             self.costs.append(cost)
 
-    def _weigh_a_stretch(self, positions: Sequence[int]) -> ProbedCost | None:
-        """One of a block's size or more that looks slow is built again, in case the machine stalled."""
-        timing = self._prober.measure(positions, limit := self.limit(positions))
-        if timing and len(positions) >= BLOCK and timing.seconds >= self._prober.threshold(positions):
-            self._prober.measure_again(positions, timing, limit)
-        return self.weigh(positions)
+    def _is_a_slow_block(self, positions: Sequence[int], seconds: float) -> bool:
+        """Whole blocks are seldom guilty, and are most of the model, so it always takes two builds to blame them."""
+        return len(positions) >= BLOCK and seconds >= self._prober.threshold(positions)
 
     def _lead_in(self, subgraph: SubgraphNodes) -> tuple[tuple[int, ...], float]:
         """The nodes just before a chain, and their time. A chain may be slow only when fused with what feeds it."""
@@ -151,26 +149,25 @@ class CostModel:
         points: list[Point] = []
         first = math.ceil(_FIRST_PROBE / subgraph.period) if subgraph.period else NODES_IN_A_PROBE // 2
         count: int | None = min(subgraph.count, first)
+
+        def point_of(count: int, timing: ProbeTime) -> Point:
+            return Point(count, max(0.0, timing.seconds - its_seconds), timing.at_least)
+
+        def in_doubt(count: int, timing: ProbeTime) -> bool:
+            return self._could_be_noise(point_of(count, timing), points, subgraph)
+
         while count:
             nodes = subgraph.steps(0, count)
             limit = self.limit(nodes) + its_seconds
-            timing = self._prober.measure(nodes + context_nodes, limit)
-            if timing is None:
+            if (timing := self._prober.measure(nodes + context_nodes, limit, partial(in_doubt, count))) is None:
                 break
-            point = Point(count, max(0.0, timing.seconds - its_seconds), timing.at_least)
-            if self._could_be_noise(point, points, subgraph):
-                timing = self._prober.measure_again(nodes + context_nodes, timing, limit)
-                point = Point(count, max(0.0, timing.seconds - its_seconds), timing.at_least)
-            points = sorted([*points, point])
+            points = sorted([*points, point_of(count, timing)])
             count = self._next_count(points, subgraph)
         return Growth(tuple(points), self._noise, not subgraph.period or self.is_uniform(subgraph)) if points else None
 
     def _could_be_noise(self, point: Point, earlier: list[Point], subgraph: SubgraphNodes) -> bool:
-        """A steep last point is carried far by extrapolation, so one hiccup of the machine could convict a run.
-
-        Whole blocks are seldom guilty, and are most of the model, so it always takes two builds to blame them.
-        """
-        if subgraph.period >= BLOCK and point.seconds >= self._prober.threshold(subgraph.steps(0, point.count)):
+        """A steep last point is carried far by extrapolation, so one hiccup of the machine could convict a run."""
+        if subgraph.period >= BLOCK and self._is_a_slow_block(subgraph.steps(0, point.count), point.seconds):
             return not any(it.at_least for it in earlier)
         points = sorted([*earlier, point])
         steep = Growth(tuple(points), self._noise).power >= thresholds.STEEP

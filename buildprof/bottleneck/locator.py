@@ -6,6 +6,7 @@ import contextlib
 import math
 import statistics
 from collections.abc import Sequence
+from functools import partial
 
 from buildprof.graph.scratch import TransformError
 from buildprof.graph.structure.fingerprints import STEPS_OF_A_LOOP
@@ -177,7 +178,8 @@ class Locator:
         block = run.positions[first : first + run.period]
         size = math.ceil(len(block) / _PARTS_OF_A_BLOCK)
         parts = [block[at : at + size] for at in range(0, len(block), size)]
-        weighed = in_parallel(lambda it: self._cost_model.weigh(it, twice=True), parts, self._prober.jobs)
+        weigh_twice = partial(self._cost_model.weigh, in_doubt=lambda timing: not timing.at_least)
+        weighed = in_parallel(weigh_twice, parts, self._prober.jobs)
         costs = sorted(filter(None, weighed), key=lambda it: -it.seconds)
         if len(costs) < 2 or (seconds := costs[0].seconds * cost.count) < self._matters:
             return

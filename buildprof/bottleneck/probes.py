@@ -199,26 +199,30 @@ class Prober:
     def is_slow(self, positions: Sequence[int]) -> bool:
         threshold = self.threshold(positions)
         low, high = threshold / thresholds.CLOSE_CALL, threshold * thresholds.CLOSE_CALL
-        timing = self.measure(positions, high) if positions else None
-        if timing and not timing.at_least and low < timing.seconds < high:
-            timing = self.measure_again(positions, timing, high)
+
+        def is_a_close_call(timing: ProbeTime) -> bool:
+            return not timing.at_least and low < timing.seconds < high
+
+        timing = self.measure(positions, high, is_a_close_call) if positions else None
         return timing is not None and timing.seconds >= threshold
 
-    def measure(self, positions: Sequence[int], limit: float) -> ProbeTime | None:
-        """None if the probe proves nothing. Of identical subgraphs, only one is built."""
+    def measure(
+        self, positions: Sequence[int], limit: float, in_doubt: Callable[[ProbeTime], bool] | None = None
+    ) -> ProbeTime | None:
+        """None if the probe proves nothing. Of identical subgraphs, only one is built.
+
+        A time that is `in_doubt` is taken again, and the lesser counts: noise only ever adds time.
+        """
         key = self.structure.fingerprint(positions)
         with self._turns.setdefault(key, threading.Lock()):
             known = self._timings.get(key, ProbeTime(0, at_least=True))
             if known and known.at_least and known.seconds < limit:
                 known = self._timings[key] = self._build(positions, limit)
                 self.inconclusive += known is None
+            if known and in_doubt and in_doubt(known):
+                second = self._build(positions, limit, repeat=True) or known
+                known = self._timings[key] = min(known, second, key=lambda it: it.seconds)
             return known
-
-    def measure_again(self, positions: Sequence[int], first: ProbeTime, limit: float) -> ProbeTime:
-        """The lesser of two timings: noise only ever adds time."""
-        second = self._build(positions, limit, repeat=True) or first
-        least = self._timings[self.structure.fingerprint(positions)] = min(first, second, key=lambda it: it.seconds)
-        return least
 
     def result_of(self, positions: Sequence[int], limit: float, *, repeat: bool = False) -> TrialResult:
         # In a file of its own: another probe may come to the same part, and discard it sooner.

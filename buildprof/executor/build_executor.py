@@ -247,8 +247,6 @@ class BuildExecutor:
             message = f"{result.error} So the build '{trial.label}' is tried once more."
             self._journal.emit(Found(Finding("builder_killed", message)))
             result = self._run_on_any_node(key, running)
-            if killed_from_outside(result.error) and not result.seconds:  # its worker was killed while starting
-                result = self._run_on_any_node(key, running)
         if self._engines and trial.build_input.weightless_digest:
             keep = functools.partial(self._engines.keep, trial, result, self._folder.trial_engine(result.number))
             self._being_kept.append(self.background(keep))

@@ -18,7 +18,7 @@ import msgspec
 import buildprof.trt_worker
 from buildprof.schema.trials import BuilderInfo, Memory
 from buildprof.trt_worker.channel import Obstacle
-from buildprof.util.child_process import Child
+from buildprof.util.child_process import Child, killed_from_outside
 from buildprof.util.errors import InputError, suggest
 from buildprof.util.memory import available_memory
 from buildprof.util.waiting import wait_for_any
@@ -228,7 +228,13 @@ class Workers:
                 return self._start_early(early_place)
             if not self._info:
                 wait([self._found])
-            return self._start(self._info.kind if self._info else self._first_kind)
+            kind = self._info.kind if self._info else self._first_kind
+            try:
+                return self._start(kind)
+            except WorkerFailed as error:
+                if not killed_from_outside(str(error)):
+                    raise
+            return self._start(kind)
 
         self._starting += 1
         self._starter.submit(self._arrive, start, was_a_guess=bool(early_place or like))

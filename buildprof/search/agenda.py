@@ -103,7 +103,7 @@ class Agenda:
         seen, options, baseline = self._seen, self._seen.options, self._seen.baseline
         if baseline is None or baseline.outcome or seen.attempts_of(step):
             return baseline is not None
-        if facts.plans_from_the_graph or step.only_drops_mixed_precision:
+        if facts.plans_from_the_graph:
             return baseline.seconds >= options.traits.head_start
         if needs_a_budget(step, options):
             return False

@@ -28,7 +28,6 @@ Priority = tuple[float, ...]
 _FIRST, _BEGUN, _NEW, _LENDING, _OVERDUE, _LAST = range(6)
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SHARE_LENT = 0.2  # of the time that the user's build is known to need
-_WORKERS_FOR_THE_LADDER = 4  # a lower level, beside a few pieces
 _FEWEST_PROBES = 3  # that explain anything
 _SHARE_FOR_EXPLAINING, _SECONDS_FOR_EXPLAINING = 0.25, 20.0
 
@@ -174,7 +173,8 @@ class Scheduler:
         if options.stated_budget and options.gpus and self.seen.may_be_slow and not self._has_readied_workers:
             self._has_readied_workers = True
             if len(self.seen.attempts) == 1 < len(self.agenda.steps):
-                self._services.executor.keep_ready(min(options.jobs - 1, _WORKERS_FOR_THE_LADDER))
+                pieces = max(step.pieces or 0 for step in self.agenda.steps)  # they build beside a lower level
+                self._services.executor.keep_ready(min(options.jobs - 1, 1 + pieces))
 
     def _decide_on_lending(self, wishes: Wishes) -> None:
         """Whether the user's build gives way to cures. It does so in stretches, for a fifth of its time in all."""

@@ -15,10 +15,10 @@ from buildprof.examples.patterns import gather_add
 from buildprof.executor import build_monitor, worker_pool
 from buildprof.executor.build_executor import BuildExecutor
 from buildprof.executor.timing_cache import SharedCache
-from buildprof.executor.worker_pool import BuilderChoice, WorkerFailed, Workers, parse_targets
+from buildprof.executor.worker_pool import BuilderChoice, Workers, parse_targets
 from buildprof.runtime.buildprof_runtime import OutOfGpuMemory
 from buildprof.schema.timeline import Forecast
-from buildprof.schema.trials import Memory, Trial, TrialResult
+from buildprof.schema.trials import Memory, Trial
 from buildprof.store.journal import Journal, read_run
 from buildprof.store.run_folder import RunFolder
 from buildprof.util.child_process import Child, Reply
@@ -272,18 +272,3 @@ def test_the_cache_hears_what_a_build_was_doing_when_it_was_paused(open_executor
     assert not cache.of_the_run.exists()
     paused(executor, trial)
     eventually(cache.of_the_run.exists)
-
-
-def test_a_starting_worker_that_is_killed_with_the_first_does_not_use_up_the_second_try(
-    open_executor, quick, monkeypatch
-):
-    executor, killed = open_executor(), "The process was killed from outside, by SIGKILL."
-    build, failures = executor._build, [TrialResult(1, "crashed", 2.0, error=killed), WorkerFailed(killed)]
-
-    def killed_twice(*arguments):
-        if failures and isinstance(failures[0], WorkerFailed):
-            raise failures.pop()
-        return failures.pop(0) if failures else build(*arguments)
-
-    monkeypatch.setattr(executor, "_build", killed_twice)
-    assert run(executor, quick).built

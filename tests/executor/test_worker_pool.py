@@ -5,6 +5,7 @@ import math
 import threading
 from contextlib import closing
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -55,6 +56,20 @@ def test_a_build_gets_the_worker_that_has_compiled_and_another_job_the_other(poo
     assert build.result() is warm.result()
     pool.give_back(build)
     assert pool.take().result() is cold.result()
+
+
+def test_a_worker_that_is_killed_while_it_starts_is_replaced(pool, monkeypatch):
+    pool.take().result()
+    ask, killed = worker_pool.Child.ask, []
+
+    def kill_the_first(child, *arguments):
+        if not killed:
+            killed.append(child)
+            psutil.Process(child.pids()[0]).kill()
+        return ask(child, *arguments)
+
+    monkeypatch.setattr(worker_pool.Child, "ask", kill_the_first)
+    assert pool.take(to_compile=True).result(120).alive and not killed[0].alive
 
 
 def test_a_job_does_not_wait_for_a_start_when_a_worker_comes_free(pool):

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from buildprof import InputError
 from buildprof.graph.io.load import load_model
 from buildprof.graph.io.weights import array_of, data_file_of, extent_of, place, save_for_a_trial, save_model
-from buildprof.graph.reference.weight_arrays import weight_array
+from buildprof.graph.reference.weight_arrays import weight_arrays
 from buildprof.graph.shared_blocks.twin_weights import OwnWeights
 from tests.support import noise, parse
 
@@ -32,7 +32,7 @@ def test_they_are_not_held_in_memory_and_are_saved_inline_again(tmp_path, kind):
     model = load_model(tmp_path / "m.onnx")
     assert not model.weights["w1"].raw_data and not model.has_data_files
     assert array_of(model.weights["w1"], model.source).tobytes() == values.tobytes()
-    fed = weight_array(model.weights["w1"], model.source)
+    (fed,) = weight_arrays([model.weights["w1"]], model.source)
     assert fed.flags.aligned and np.array_equal(fed, values.astype(fed.dtype))
     assert (fed.dtype == np.float32) == ("FLOAT" in kind)
 
@@ -70,4 +70,4 @@ def test_a_weight_that_several_threads_read_arrives_whole(tmp_path, dtype):
     (tmp_path / "data").write_bytes(bytes(64) + values.tobytes())
     weight = TensorProto(name="w", data_type=helper.np_dtype_to_tensor_dtype(values.dtype), dims=values.shape)
     place(weight, "data", 64, values.nbytes)
-    assert np.array_equal(weight_array(weight, tmp_path / "model.onnx"), values.astype(np.float32))
+    assert np.array_equal(weight_arrays([weight], tmp_path / "model.onnx")[0], values.astype(np.float32))

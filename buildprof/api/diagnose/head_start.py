@@ -22,7 +22,7 @@ from buildprof.schema.trials import BuilderInfo
 from buildprof.search.skip_reasons import has_compiled_blocks
 from buildprof.util.subprocess_call import Subprocess
 
-_WORKERS_FOR_SHARING = 4  # for the user's build, a block, the stem and the head
+_WORKERS_FOR_REFITS = 4
 
 
 @contextlib.contextmanager
@@ -46,9 +46,9 @@ def head_start(
         def work() -> None:
             with contextlib.suppress(Exception):  # the run does again whatever fails here, and reports it
                 if known:
-                    workers.start_to_refit(min(jobs, _WORKERS_FOR_SHARING), known)
-                elif has_compiled_blocks(layout_of(Dataflow(model))):
-                    workers.keep_ready(min(jobs, _WORKERS_FOR_SHARING) - workers.has_a_builder())
+                    workers.start_to_refit(min(jobs, _WORKERS_FOR_REFITS), known)
+                elif has_compiled_blocks(layout := layout_of(Dataflow(model))):  # the user's build needs a worker too
+                    workers.keep_ready(min(jobs, 1 + layout.compiles) - workers.has_a_builder())
                 else:
                     return
                 scratch.check_inputs(model, check_points(model, profiles))

@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from buildprof.util.cores import in_threads, spare_cores
+from buildprof.util.cores import spare_cores
 
 from ..dataflow import RANDOM_OPS
 from ..io.weights import inline, is_external
 from ..model import Model
 from ..partition.sections import Sections
 from ..walk import all_nodes
-from .weight_arrays import weight_array
+from .weight_arrays import weight_arrays
 from .wider_types import widen, widen_tensor, widened_array, wider
 
 Arrays = dict[str, NDArray[Any]]
@@ -132,7 +132,7 @@ class _Section:
         graph = proto.graph
         weights = [model.weights[value.name] for value in graph.input if value.name in model.weights]
         fed = [it for it in weights if wider(it.data_type) in _NUMPY_TYPES]
-        arrays = in_threads(lambda it: weight_array(it, model.source), fed)
+        arrays = weight_arrays(fed, model.source)
         self._weights = {it.name: _ort_value(array, wider(it.data_type)) for it, array in zip(fed, arrays, strict=True)}
         for weight in (it for it in weights if it.name not in self._weights):
             graph.initializer.append(weight)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,19 @@ _CHUNK_VALUES = 1 << 20
 _VALUES_FOR_A_THREAD = 8 * _CHUNK_VALUES  # a section of a large decoder holds only one weight
 
 
-def weight_array(weight: TensorProto, model_path: Path) -> NDArray[Any]:
-    """It is read, not mapped: in a sandbox, a fault for each page costs several times as much as a copy."""
+def weight_arrays(weights: Sequence[TensorProto], model_path: Path) -> list[NDArray[Any]]:
+    """They are read, not mapped: in a sandbox, a fault for each page costs several times as much as a copy."""
+    unfilled = [_unfilled(it, model_path) for it in weights]
+    in_threads(lambda fill: fill(), [fill for _, fills in unfilled for fill in fills])
+    return [array for array, _ in unfilled]
+
+
+def _unfilled(weight: TensorProto, model_path: Path) -> tuple[NDArray[Any], list[Callable[[], None]]]:
+    """An array, and what is left to do to fill it."""
     dtype = helper.tensor_dtype_to_np_dtype(weight.data_type)
     is_narrow = weight.data_type in (TensorProto.FLOAT16, TensorProto.BFLOAT16)
     if not is_external(weight) or (not is_narrow and dtype.isbuiltin != 1):
-        return widened_array(array_of(weight, model_path), weight.data_type)
+        return widened_array(array_of(weight, model_path), weight.data_type), []
     extent, array = extent_of(weight, model_path), np.empty(tuple(weight.dims), np.float32 if is_narrow else dtype)
     values = array.reshape(-1)
 
@@ -43,8 +51,7 @@ def weight_array(weight: TensorProto, model_path: Path) -> NDArray[Any]:
                 elif is_narrow:
                     target[:] = read
 
-    in_threads(fill, range(0, values.size, _VALUES_FOR_A_THREAD))
-    return array
+    return array, [functools.partial(fill, first) for first in range(0, values.size, _VALUES_FOR_A_THREAD)]
 
 
 @functools.cache

@@ -55,6 +55,15 @@ class Layout:
         pieces = self._blocks.pieces(self._stages, blocks_in_a_piece)
         return len(pieces) + self._blocks.room_between(pieces) + len(self._stages) + 1
 
+    @property
+    def compiles(self) -> int:
+        """About how many sharing needs: one for each kind of block, and one for each stretch between blocks."""
+        pieces = self._blocks.pieces(self._stages, 1)
+        kinds = {
+            (number, tuple(self.kinds[it.start : it.stop])) for number, stage in enumerate(self._stages) for it in stage
+        }
+        return len(kinds) + sum(map(len, self._blocks.between(pieces)))
+
     def blocks(self, traffic: Sequence[float]) -> Blocks:
         nodes = enumerate(self.flow.data_nodes[at] for at in self.order)
         products = {

@@ -39,9 +39,10 @@ def import_all() -> None:
 
 def facts_of(step: Step) -> Facts:
     facts: Facts = _pass(step.action).FACTS
+    keeps_the_settings = not (step.set or step.no_mixed_precision)
     return dataclasses.replace(
         facts,
-        plans_from_the_graph=facts.plans_from_the_graph and not (step.set or step.no_mixed_precision),
+        plans_from_the_graph=keeps_the_settings if facts.plans_from_the_graph else step.only_drops_mixed_precision,
         is_a_last_resort=bool(step.concedes) or (facts.is_a_last_resort and not step.pieces),
     )
 
