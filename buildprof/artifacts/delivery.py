@@ -41,7 +41,7 @@ def deliver(run: Destination, winner: Attempt) -> None:
         run.folder.list_result(staged)
         run.journal.emit(Delivered(delivery))
     for finding in (*findings, *_binding_findings(run.job.model, winner), *_sparsity_findings(winner)):
-        run.journal.emit(Found(finding))
+        run.journal.emit(Found(finding, of_the_delivery=True))
 
 
 def keep_beside_the_result(run: Destination, attempt: Attempt) -> None:

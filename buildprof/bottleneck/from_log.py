@@ -56,7 +56,7 @@ def blame(result: TrialResult, op_types: OpTypes, origins: Origins, *, fits: boo
     main = timeline.main_work
     where = f"{timeline.share(main):.0%} of the time went into {WORK_NAMES[main]}"
     if fits:
-        return replace(found, verdict="none", explanation=f"The build was quick enough; {where}.")
+        return replace(found, verdict="none", explanation=f"The build needed no cure; {where}.")
     if traced and _the_log_says_enough(timeline):
         tactics = f"{timeline.share(*TACTIC_WORK):.0%} into timing tactics of all kinds"
         # A ForeignNode that has not ended is known only by its two ends, and those are not to blame.

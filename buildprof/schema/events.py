@@ -94,6 +94,7 @@ class RunStarted(Event, tag="run_started"):
 
 class Found(Event, tag="found"):
     finding: Finding
+    of_the_delivery: bool = False  # so it is void once another is delivered
 
 
 class Simplified(Event, tag="simplified"):

@@ -27,6 +27,7 @@ class Run:
     start: events.RunStarted
     trials: dict[int, TrialRecord] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+    findings_of_the_delivery: list[Finding] = field(default_factory=list)
     preparation: list[events.Simplified] = field(default_factory=list)
     skipped: list[events.StepSkipped] = field(default_factory=list)
     bottleneck: Bottleneck = field(default_factory=Bottleneck)
@@ -60,6 +61,8 @@ class Run:
                 if finding.code == "fp16_conversion_failed":  # what was said of the conversion no longer holds
                     self.findings = [it for it in self.findings if it.code != "fp16_converted"]
                 self.findings.append(finding)
+                if event.of_the_delivery:
+                    self.findings_of_the_delivery.append(finding)
             case events.Simplified():
                 self.preparation.append(event)
             case events.StepSkipped():
@@ -83,7 +86,8 @@ class Run:
             case events.Delivered():
                 if not self.delivery or self.delivery.pieces != event.delivery.pieces:
                     self.waited = event.at - self.began_at
-                self.delivery = event.delivery
+                self.findings = [it for it in self.findings if it not in self.findings_of_the_delivery]
+                self.delivery, self.findings_of_the_delivery = event.delivery, []
             case events.Advised():
                 self.advice.append(event)
             case events.RunFinished():

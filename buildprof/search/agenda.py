@@ -50,6 +50,16 @@ class Agenda:
             return False
         return attempt.proposal.may_overrun and attempt.has_a_build_past(options.slow_seconds)
 
+    def is_a_long_shot(self, attempt: Attempt) -> bool:
+        """Compiling repeats once was slow already with these settings, so the cause is likely elsewhere."""
+        others = (it for it in self._seen.current if it.rank < attempt.rank and it.plan.compiles_repeats_once)
+        return attempt.plan.compiles_repeats_once and any(
+            it.plan.settings == attempt.plan.settings and self.is_overdue(it) for it in others
+        )
+
+    def _is_promising(self, attempt: Attempt) -> bool:
+        return not (self.is_overdue(attempt) or self.is_a_long_shot(attempt))
+
     def may_improve(self, rank: int) -> bool:
         best, options = self._seen.best, self._seen.options
         if best is None or not best.fits:
@@ -67,7 +77,7 @@ class Agenda:
             facts, alive = facts_of(step), [it for it in seen.attempts_of(step) if it.outcome is None]
             is_a_rung = step.narrows_the_search and not facts.is_a_last_resort  # those are all tried together
             is_held = any(not (is_a_rung and other_is_a_rung) for other_is_a_rung in promising)
-            is_promising = any(not (it is seen.baseline or self.is_overdue(it)) for it in alive)
+            is_promising = any(it is not seen.baseline and self._is_promising(it) for it in alive)
             is_wanted = step.name not in self._settled and (facts.only_explains or self.may_improve(rank))
             is_first = seen.baseline is None and not wishes.attempts
             if is_wanted and not is_held and (is_first or self._is_due(step, facts)):
@@ -80,7 +90,7 @@ class Agenda:
                     wishes.probe = wishes.probe if wishes.probe and not wishes.probe[1].of_blocks else (rank, answer)
                 elif isinstance(answer, Attempt):
                     wishes.attempts.append(answer)
-                    is_promising = answer.proposal.alone or not answer.is_the_users
+                    is_promising = answer.proposal.alone or (not answer.is_the_users and self._is_promising(answer))
             if is_promising:
                 promising.append(is_a_rung)
         wishes.is_promising = bool(promising)

@@ -137,7 +137,7 @@ class Scheduler:
             needs = max(needs, by_parts - attempt.seconds)
             in_time = seen.now + needs < options.began + SECONDS_FOR_THE_USERS_BUILD
             return attempt.is_the_users and in_time and not options.first
-        if left is None and self.agenda.is_unlikely_to_fit(attempt.proposal):
+        if left is None and (self.agenda.is_unlikely_to_fit(attempt.proposal) or self.agenda.is_a_long_shot(attempt)):
             return False
         if best.fits or not attempt.missed:
             return not attempt.missed and self.agenda.may_improve(attempt.rank)
@@ -196,6 +196,8 @@ class Scheduler:
             return (_OVERDUE, -1) if is_spare else (_LENDING if self._is_lending else _FIRST,)
         if self.agenda.is_overdue(attempt) and not attempt.is_nearly_done:
             return _OVERDUE, attempt.rank
+        if self.agenda.is_a_long_shot(attempt) and not attempt.is_nearly_done:
+            return _NEW, math.inf, attempt.rank
         can_wait = attempt.step.optional and attempt.step.narrows_the_search and not seen.best
         return _BEGUN if has_begun else _NEW, can_wait, attempt.proposal.expected_seconds or 0.0, attempt.rank
 

@@ -158,3 +158,10 @@ def test_a_recipe_is_not_trusted(tmp_path, edit, message):
     with pytest.raises(InputError, match=message):
         buildprof.build(path, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [["max"], ["opt", "max"], ["min"], ["opt"], ["min", "max"]], ids="+".join)
+def test_one_bound_of_a_range_without_the_other_gets_a_warning(saved, tmp_path, flags):
+    model = saved(parse("g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"))
+    result = buildprof.diagnose(model, out=tmp_path / "run", **{f"{it}_shapes": "x:2x4" for it in flags})
+    assert ("shapes_bound_missing" in codes(result.report)) == (("min" in flags) != ("max" in flags))

@@ -6,12 +6,15 @@ from contextlib import nullcontext
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 
 import buildprof
 from buildprof import Settings
 from buildprof.examples.catalogue import plain_transformer
 from buildprof.examples.patterns import LENGTH, WIDTH, transformer
+from buildprof.schema.events import Delivered
 from buildprof.search.scheduler import Scheduler
+from buildprof.store.journal import read_run
 from tests.support import SPLIT_ONLY, cli, codes, model_of, noise, run_chain, run_delivered
 from tests.trt_worker import host_tensorrt
 
@@ -192,3 +195,10 @@ def test_a_baseline_has_no_deadline_and_its_engine_is_kept(tmp_path, monkeypatch
     assert (own["label"], own["status"], report["result"]["step"]) == ("own", "built", "shared")
     assert json.loads((out / "events.jsonl").read_bytes().splitlines()[0]).get("deadline") is None
     assert (out / "baseline.engine").stat().st_size > max(it.stat().st_size for it in out.glob("engines/*.engine"))
+
+
+def test_what_was_said_of_a_chain_is_dropped_when_another_result_replaces_it(by_inputs):
+    run = read_run(by_inputs.folder / "events.jsonl")
+    before = {it.code for it in run.findings}
+    run.apply(Delivered(replace(run.delivery, pieces=run.delivery.pieces[:1])))
+    assert before - {it.code for it in run.findings} == {"triton_skipped"}

@@ -19,7 +19,7 @@ from buildprof.transforms.rewrite import Rewrite
 from buildprof.transforms.roll import RollBlocks
 from buildprof.transforms.share_blocks import ShareBlocks
 from buildprof.transforms.simplify import Simplify
-from tests.search.simulator import CLASSIC, CLASSIC_10, Search, Simulator, blocks_in
+from tests.search.simulator import CLASSIC, CLASSIC_10, RTX, Search, Simulator, blocks_in
 from tests.support import mlp, model_of
 
 NARROW, LEVEL_1_NARROW = "no mixed precision", "level 1, no mixed precision"
@@ -244,3 +244,15 @@ def test_no_probe_follows_an_engine_whose_one_block_took_longer_than_explaining_
     steps = [step for step in load_strategy("default").steps if step.action != "roll"]
     search = Search(executor, blocks, budget=None, deadline=1e5, steps=steps, check_seconds=55)
     assert executor.now < search.delivered[0][1] + 5
+
+
+@pytest.mark.parametrize("shared_seconds", [1, 900])
+def test_once_rolled_blocks_are_slow_probes_go_before_shared_ones_which_still_get_their_turn(blocks, shared_seconds):
+    def cost(trial, nodes):
+        return {"probe": 0.1, "piece": shared_seconds}.get(trial.role, 900)
+
+    executor = Simulator(cost, jobs=2)
+    search = Search(executor, blocks, builder=RTX, budget=None, deadline=300)
+    first = {role: min(it.began for it in executor.builds if it.trial.role == role) for role in ("probe", "piece")}
+    assert first["probe"] < first["piece"] < first["probe"] + 30
+    assert bool(search.best) == (shared_seconds == 1)

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 from msgspec import structs
 
 from buildprof.executor.worker_pool import BuilderChoice
+from buildprof.schema.findings import Finding
 from buildprof.schema.settings import Settings, settings_from
 from buildprof.schema.shapes import Profile, Shapes, as_flag, parse_profiles
 from buildprof.util.errors import InputError, suggest
@@ -82,6 +83,7 @@ class Request:
     settings: Settings
     profiles: list[Profile]
     choice: BuilderChoice
+    findings: tuple[Finding, ...] = ()
     out: StrPath | None = None
     budget: str | float | None = None
     deadline: str | float | None = None
@@ -120,11 +122,25 @@ def request_from(flags: Mapping[str, Any]) -> Request:
         raise InputError("culprit.onnx has either real weights or random ones. Drop one of the two flags.")
     changes = dict(_setting(name, rest.pop(name)) for name in _SettingFlags.__annotations__ if name in rest)
     settings = settings_from(structs.asdict(rest.pop("settings", Settings())) | changes)
-    profiles = parse_profiles(*(as_flag(rest.pop(name, None), name) for name in _ShapeFlags.__annotations__))
+    shapes = {name: as_flag(rest.pop(name, None), name) for name in _ShapeFlags.__annotations__}
+    profiles = parse_profiles(*shapes.values())
     choice = BuilderChoice.of(
         rest.pop("builder", "auto"), *(rest.pop(name, None) for name in ("builder_python", "target", "device"))
     )
-    return Request(settings, profiles, choice, **rest)
+    return Request(settings, profiles, choice, _about_a_missing_bound(shapes), **rest)
+
+
+def _about_a_missing_bound(shapes: Mapping[str, Sequence[str]]) -> tuple[Finding, ...]:
+    """trtexec warns of it too. --max-shapes alone reads as "up to", and means "exactly"."""
+    if bool(shapes["min_shapes"]) == bool(shapes["max_shapes"]):
+        return ()
+    given, missing, beyond = ("min", "max", "larger") if shapes["min_shapes"] else ("max", "min", "smaller")
+    stand_in = "opt" if shapes["opt_shapes"] else given
+    message = (
+        f"There is no --{missing}-shapes, so the engine accepts nothing {beyond} than your --{stand_in}-shapes. "
+        "For a whole range, give --min-shapes, --opt-shapes and --max-shapes."
+    )
+    return (Finding("shapes_bound_missing", message),)
 
 
 def _setting(flag: str, value: Any) -> tuple[str, Any]:

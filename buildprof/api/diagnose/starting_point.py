@@ -44,7 +44,13 @@ def starting_point(model: StrPath | None, request: Request) -> StartingPoint:
         )
     name = os.fspath(request.strategy)
     flags = StartingPoint(
-        Path(model or ""), request.settings, request.profiles, request.choice, name, load_strategy(name)
+        Path(model or ""),
+        request.settings,
+        request.profiles,
+        request.choice,
+        name,
+        load_strategy(name),
+        request.findings,
     )
     start = _from_command(flags, command, model) if command else flags
     start = _from_log(start, log, named=bool(model or command)) if log else start
@@ -73,7 +79,7 @@ def _from_command(flags: StartingPoint, command: str | Sequence[str], model: Str
             device=pasted.device if choice.device is None else choice.device,
         ),
         strategy=pasted.strategy or flags.strategy,
-        findings=pasted.findings,
+        findings=(*flags.findings, *pasted.findings),
         engine=pasted.engine,
         test_run=pasted.test_run,
     )
