@@ -47,14 +47,14 @@ def compare_bindings(model: Model, bindings: Sequence[Binding], profiles: Sequen
     extra = [it for it in found.values() if it.name not in wanted]
     pairs = [(it, found[it.name]) for it in wanted.values() if it.name in found]
     uses = _Uses(model)
-    retyped = {ours.name: it for ours, theirs in pairs if (it := _retyped(ours, theirs))}
+    retyped = [(ours, theirs) for ours, theirs in pairs if ours.dtype and theirs.dtype and ours.dtype != theirs.dtype]
     reshaped = {ours.name: it for ours, theirs in pairs if (it := _reshaped(ours, theirs, profiles))}
     reordered = list(_reordered(wanted, found))
     findings = (
         *(_missing(it, extra, uses) for it in missing),
         *(_extra(it, missing, uses) for it in extra),
         *reordered,
-        *retyped.values(),
+        *_retyped(retyped),
         *reshaped.values(),
         *(_unread(ours.name) for ours, _ in pairs if ours.mode == "input" and ours.name not in uses.needed),
         *without_input(bindings, "engine"),
@@ -63,7 +63,7 @@ def compare_bindings(model: Model, bindings: Sequence[Binding], profiles: Sequen
         missing=tuple(it.name for it in missing),
         extra=tuple(it.name for it in extra),
         reordered=bool(reordered),
-        retyped=tuple(retyped),
+        retyped=tuple(ours.name for ours, _ in retyped),
         reshaped=tuple(reshaped),
         findings=findings,
     )
@@ -153,17 +153,23 @@ def _reordered(wanted: dict[str, Binding], found: dict[str, Binding]) -> Iterato
         )
 
 
-def _retyped(ours: Binding, theirs: Binding) -> Finding | None:
-    if not ours.dtype or not theirs.dtype or ours.dtype == theirs.dtype:
-        return None
-    narrowed = _NARROWED.get((ours.dtype, theirs.dtype))
-    cause = narrowed or "The build set its type (trtexec --inputIOFormats, --outputIOFormats), or used another export"
-    return Finding(
-        "binding_retyped",
-        f"The {ours.mode} '{ours.name}' is {ours.dtype} in the model and {theirs.dtype} in the engine. {cause}. "
-        f"Its buffer must hold {theirs.dtype}.",
-        "note" if narrowed else "warning",
-    )
+def _retyped(pairs: Sequence[tuple[Binding, Binding]]) -> Iterator[Finding]:
+    """One finding for all that changed alike: a decoder has dozens of caches."""
+    alike: dict[tuple[str | None, str, str], list[str]] = {}
+    for ours, theirs in pairs:
+        alike.setdefault((ours.mode, str(ours.dtype), str(theirs.dtype)), []).append(f"'{ours.name}'")
+    for (mode, declared, built), names in alike.items():
+        narrowed = _NARROWED.get((declared, built))
+        cause = (
+            narrowed or "The build set the type (trtexec --inputIOFormats, --outputIOFormats), or used another export"
+        )
+        subject, buffer = (
+            (f"{mode}s {listed(names)} are", "Their buffers") if names[1:] else (f"{mode} {names[0]} is", "Its buffer")
+        )
+        message = (
+            f"The {subject} {declared} in the model and {built} in the engine. {cause}. {buffer} must hold {built}."
+        )
+        yield Finding("binding_retyped", message, "note" if narrowed else "warning")
 
 
 def _reshaped(ours: Binding, theirs: Binding, profiles: Sequence[Profile]) -> Finding | None:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from buildprof.schema.shapes import ShapeRange
-from buildprof.util.units import counted, format_seconds
+from buildprof.util.units import counted, format_seconds, listed
 
 
 def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
@@ -17,7 +17,10 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     deadline = f"deadline {format_seconds(plan['deadline_seconds'])}" if plan["deadline_seconds"] else "no deadline"
     yield f"{budget}, {deadline}, {counted(plan['jobs'], 'job')}"
     for profile in plan["profiles"]:
-        yield "Shapes: " + "; ".join(f"{name} {msgspec.convert(shape, ShapeRange)}" for name, shape in profile.items())
+        inputs: dict[str, list[str]] = {}
+        for name, shape in profile.items():
+            inputs.setdefault(str(msgspec.convert(shape, ShapeRange)), []).append(name)
+        yield "Shapes: " + "; ".join(f"{listed(names, 3)} {shape}" for shape, names in inputs.items())
     for finding in plan["findings"]:
         yield f"{finding['severity'].capitalize()}: {finding['message']}"
     yield "\nSteps, the best engine first:"

@@ -75,3 +75,9 @@ def test_order_type_and_shape(model):
     assert [it.severity for it in check.findings if it.code == "binding_retyped"] == ["warning", "note"]
     fixed_on_purpose = parse_profiles("image:1x4", None, None, None)
     assert compare_bindings(model, bindings, fixed_on_purpose).reshaped == ("idle", "boxes")
+
+
+def test_bindings_whose_type_changed_alike_are_one_finding(model):
+    bindings = [Binding("image", "input", "float16"), Binding("idle", "input", "float16")]
+    (finding,) = (it for it in compare_bindings(model, bindings).findings if it.code == "binding_retyped")
+    assert "inputs 'image', 'idle' are float32 in the model and float16 in the engine" in finding.message

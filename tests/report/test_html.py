@@ -114,3 +114,10 @@ def test_no_report_shows_a_secret(tmp_path):
     for name in ("report.html", "report.json", "report.md", "layers.csv", "trace.json"):
         text = (tmp_path / name).read_text(encoding="utf-8")
         assert "hunter2" not in text and "ssh://me:***@board" in text, name
+
+
+def test_a_chain_of_twins_shows_the_inside_of_its_compiles_and_not_of_its_refits(tmp_path):
+    shutil.copy(ROOT / "reports/llama3b/events.jsonl", tmp_path)
+    write_reports(tmp_path)
+    tabs = re.findall(r'aria-controls="trial-\d+">([^<]*)', (tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert tabs[:2] == ["as given", "blocks shared: one block for 28"] and len(tabs) == 4

@@ -54,6 +54,8 @@ class BuildDetails:
 def build_details(run: Run) -> list[BuildDetails]:
     """The build that the verdict explains, the slowest one delivered, and then the longest."""
     delivered = {piece.trial: piece.seconds for piece in run.delivery.pieces} if run.delivery else {}
+    if any(it.start.role == "refit" for number, it in run.trials.items() if number in delivered):
+        delivered = {}  # the builds to look into are those that the twins were made from
     slowest = max(delivered, key=delivered.__getitem__, default=None)
     roles = ("whole",) if delivered else ("whole", "piece")
     builds = [
