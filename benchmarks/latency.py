@@ -35,12 +35,12 @@ class LatencyMeter:
         """`engines` are pairs of an engine or run folder, and the file for its result."""
         self._workers = self._workers or Workers(self._choice)
         model, shapes = load_model(model, hashed=False), saved(options)["shapes"]
-        with scratch_space() as scratch:
-            inputs = [input_for_timing(model, {name: tuple(it["opt"]) for name, it in shapes.items()}, scratch)]
         cannot_run = self._workers.builder(math.inf).cannot_run
-        for path, result in engines:
-            chain = DeliveredRun.open(path, ()).chain if path.is_dir() else [ChainPiece(str(path))]
-            save(result, {"ms": None, "note": cannot_run} if cannot_run else self._timed(chain, model, inputs))
+        with scratch_space() as scratch:  # which holds the inputs
+            inputs = [input_for_timing(model, {name: tuple(it["opt"]) for name, it in shapes.items()}, scratch)]
+            for path, result in engines:
+                chain = DeliveredRun.open(path, ()).chain if path.is_dir() else [ChainPiece(str(path))]
+                save(result, {"ms": None, "note": cannot_run} if cannot_run else self._timed(chain, model, inputs))
 
     def _timed(self, chain, model, inputs):
         if not (self._worker and self._worker.alive):
