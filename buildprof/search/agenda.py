@@ -15,7 +15,7 @@ from .attempts import Attempt, Proposal
 from .evidence import Answer, Evidence, Pending, Probe, Skip
 from .passes import Facts, facts_of
 from .retries import after_all, retry_of
-from .skip_reasons import RENAMES_WEIGHTS, cannot_apply, needs_a_budget
+from .skip_reasons import RENAMES_WEIGHTS, cannot_apply, needs_a_budget, seconds_at_best
 from .strategy import Step
 
 Propose = Callable[[Step, Evidence], Answer]
@@ -56,6 +56,15 @@ class Agenda:
         return attempt.plan.compiles_repeats_once and any(
             it.plan.settings == attempt.plan.settings and self.is_overdue(it) for it in others
         )
+
+    def is_outpaced(self, attempt: Attempt) -> bool:
+        """It was begun on an early forecast. By today's, from a build that has got further, it would be skipped."""
+        own = self._seen.baseline
+        pace = own and own.worst and own.worst.timeline.forecast
+        if not pace or attempt is own or attempt.proposal.may_overrun or not attempt.is_whole:
+            return False
+        is_behind = any(it.forecast and it.forecast.done < pace.done for it in attempt.builds)
+        return is_behind and (seconds_at_best(attempt.step, self._seen) or 0.0) > self._seen.options.budget
 
     def _is_promising(self, attempt: Attempt) -> bool:
         return not (self.is_overdue(attempt) or self.is_a_long_shot(attempt))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import closing
+from typing import get_args
 
 from buildprof.bottleneck.thresholds import LEAST_OF_A_LONE_BLOCK, LOWEST_IN_THE_MODEL
 from buildprof.schema.options import SECONDS_FOR_THE_USERS_BUILD, Options
@@ -160,6 +161,8 @@ class Scheduler:
                 in_time = attempt.seconds_left is not None and attempt.seconds_left < self._closing_at - seen.now
                 if not (is_own and in_time and (attempt.is_nearly_done or not math.isinf(self._closing_at))):
                     runner.stop("dropped")
+            elif self.agenda.is_outpaced(attempt):
+                runner.stop("dropped")
             elif len(self.agenda.steps) > 1 and attempt.missed:
                 needs = [(it.forecast.at_least, it.seconds) for it in attempt.builds if it.is_alive and it.forecast]
                 if late := [total for total, spent in needs if total - spent > seen.seconds_left]:
@@ -173,8 +176,9 @@ class Scheduler:
         if options.stated_budget and options.gpus and self.seen.may_be_slow and not self._has_readied_workers:
             self._has_readied_workers = True
             if len(self.seen.attempts) == 1 < len(self.agenda.steps):
-                pieces = max(step.pieces or 0 for step in self.agenda.steps)  # they build beside a lower level
-                self._services.executor.keep_ready(min(options.jobs - 1, 1 + pieces))
+                pieces = max(step.pieces or 0 for step in self.agenda.steps)
+                wholes = len(get_args(GpuUse))  # one of each may begin before the pieces do
+                self._services.executor.keep_ready(min(options.jobs - 1, wholes + pieces))
 
     def _decide_on_lending(self, wishes: Wishes) -> None:
         """Whether the user's build gives way to cures. It does so in stretches, for a fifth of its time in all."""

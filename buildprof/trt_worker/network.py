@@ -29,7 +29,17 @@ def fits_wildcard(pattern: str, name: str) -> bool:
     return re.fullmatch(".*".join(map(re.escape, re.split(r"\*+", pattern))), name) is not None
 
 
+def _allow_the_models_int8(trt: Any, network: Any, config: Any) -> None:
+    """TensorRT 8 refuses Q/DQ layers without the flag, which quantizes nothing else in a network that has them."""
+    if not hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED") and hasattr(trt.BuilderFlag, "INT8"):
+        kinds = (network.get_layer(index).type.name for index in range(network.num_layers))
+        if any(kind in ("QUANTIZE", "DEQUANTIZE") for kind in kinds):
+            config.set_flag(trt.BuilderFlag.INT8)
+
+
 def apply_to_network(trt: Any, network: Any, config: Any, settings: Message) -> None:
+    if not settings.get("fp8"):
+        _allow_the_models_int8(trt, network, config)
     wanted = ("layer_precisions", "layer_output_types", "layer_devices", "tensor_ranges")
     count = network.num_layers if any(settings.get(name) for name in wanted) else 0
     layers = [network.get_layer(index) for index in range(count)]

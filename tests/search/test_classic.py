@@ -14,6 +14,7 @@ from buildprof.schema.traits import traits_of
 from buildprof.search.accept import accept
 from buildprof.search.build_pace import clearly_past
 from buildprof.search.strategy import Step, load_strategy
+from buildprof.store.models import ModelStore
 from buildprof.transforms.base import Plan
 from buildprof.transforms.rewrite import Rewrite
 from buildprof.transforms.roll import RollBlocks
@@ -256,3 +257,27 @@ def test_once_rolled_blocks_are_slow_probes_go_before_shared_ones_which_still_ge
     first = {role: min(it.began for it in executor.builds if it.trial.role == role) for role in ("probe", "piece")}
     assert first["probe"] < first["piece"] < first["probe"] + 30
     assert bool(search.best) == (shared_seconds == 1)
+
+
+@pytest.mark.parametrize("simplified_seconds", [40, 300])
+def test_a_step_begun_on_a_low_forecast_holds_no_other_once_the_forecast_has_risen(variant_of, simplified_seconds):
+    class RisingForecasts(Simulator):
+        """As on 8.6, for a model that begins with small ForeignNodes and then times tactics."""
+
+        def _forecast(self, build):
+            if build.seconds < 8:
+                return None
+            seconds = min(build.total, 40 + 4 * build.seconds)
+            compiler = min(0.9 * seconds, 70 if build.seconds < 15 else 40)
+            work = {"compiler": compiler, "reformat": seconds - compiler}
+            return Forecast(seconds, 1.2 * build.seconds, build.seconds / seconds, work)
+
+    def cost(trial, nodes):
+        return {"as given": 300, "simplified": simplified_seconds}.get(trial.label, 50)
+
+    whole, smaller = (variant_of(model_of(mlp, depth)) for depth in (12, 8))
+    executor, store = RisingForecasts(cost, jobs=8), ModelStore(whole, lambda profiles, names: smaller)
+    search = Search(executor, whole, budget=90, steps=NO_PROBES, first=True, simplifiers=("onnxsim",), store=store)
+    ((label, at),) = search.delivered
+    assert executor.build_of("simplified").began < 20 and at < 90
+    assert (label == "simplified") == (simplified_seconds < 90)

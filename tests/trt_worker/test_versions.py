@@ -158,6 +158,14 @@ def test_each_kind_of_selector_finds_its_layer(selector):
     config.set_device_type.assert_called_once_with(layers["conv"], V10.DeviceType.GPU)
 
 
+@pytest.mark.parametrize(("trt", "kind", "is_set"), [(V8, "DEQUANTIZE", 1), (V8, "SHAPE", 0), (V10, "DEQUANTIZE", 0)])
+def test_version_8_gets_the_int8_flag_for_a_network_with_q_dq_layers(trt, kind, is_set):
+    network, config = Mock(num_layers=1, num_inputs=0, num_outputs=0), Mock()
+    network.get_layer(0).type.name = kind
+    apply_to_network(trt, network, config, msgspec.to_builtins(Settings()))
+    assert [call.args for call in config.set_flag.call_args_list] == [(trt.BuilderFlag.INT8,)] * is_set
+
+
 def test_formats_and_ranges_reach_their_tensors():
     formats = {"input_formats": (("#0", "fp16:chw+hwc8"),), "output_formats": (("elsewhere", "int8:chw"),)}
     _, tensors, _ = applied_to_network(V10, tensor_ranges=(("a", 6.0), ("*", 4.0)), **formats)
