@@ -63,6 +63,9 @@ def explain_by_one_block(once: CompiledOnce, plain: TrialResult, before: Bottlen
         words = [before.explanation if before.verdict == "layers" else lead, _what_the_cure_shows(once)]
         return replace(before, explanation=" ".join(words), costs=tuple(costs))
     stopped = ", which was stopped before it had compiled them" if are_left else ""
+    # A build that was stopped early has seen little but its stem, whose share of that time says nothing.
+    whole = max(plain.seconds, rank + sum(it.seconds for it in others))
+    others = [it for it in others if not are_left or it.seconds >= thresholds.SHARE_THAT_EXPLAINS * whole]
     took = f": {figure(seconds, basis)} of your build{stopped}" if seconds > 0 else ""
     words = [
         f"The time comes from the number of its repeated blocks{in_module(once.nodes)}{took}.",
@@ -77,10 +80,10 @@ def explain_by_one_block(once: CompiledOnce, plain: TrialResult, before: Bottlen
         before,
         verdict="spread",
         nodes=(),
-        ops=before.ops if before.verdict == "layers" else (),
+        ops=before.ops if before.verdict == "layers" and others else (),
         explanation=" ".join(words) + recompiled(plain.timeline),
         blocks=Blocks(once.count, round(seconds / once.count, 3), basis) if seconds > 0 else None,
-        costs=tuple(costs),
+        costs=tuple(it for it in costs if it is blocks or it in others),
     )
 
 

@@ -8,6 +8,7 @@ from buildprof.bottleneck.free_evidence import BuiltPart, CompiledOnce
 from buildprof.bottleneck.located import Culprit, Located
 from buildprof.examples.builder import GraphBuilder
 from buildprof.examples.patterns import transformer
+from buildprof.graph.summary.outline import outline_of
 from buildprof.schema.settings import Settings
 from buildprof.schema.timeline import LayerTime, Timeline
 from buildprof.schema.trials import TrialResult
@@ -89,14 +90,17 @@ def test_the_cures_builds_explain_a_stopped_build_with_no_probe(variant_of):
     assert "a block took 10 s (one for 12)" in found.explanation
 
 
-@pytest.mark.parametrize(("block", "first"), [(7, "30 repeated blocks"), (0.5, "timing tactics")])
-def test_timed_layers_are_weighed_against_the_blocks_that_were_cut_short(variant, block, first):
+@pytest.mark.parametrize(
+    ("block", "first", "count"), [(15, "30 repeated", 1), (4, "30 repeated", 2), (0.5, "timing", 2)]
+)
+def test_timed_layers_are_weighed_against_the_blocks_that_were_cut_short(variant, block, first, count):
     once = shared(variant, block, build("built", 1, Sin=11, Cos=11))
     found = Diagnosis(
         variant, Settings(), build("stopped", 14, Sin=10, Cos=10), 60, blocks_compiled_once=once
     ).bottleneck
-    assert found.costs[0].what.startswith(first) and len(found.costs) == 2
-    assert "/Sin" in found.explanation and "/Exp" not in found.nodes
+    assert found.costs[0].what.startswith(first) and len(found.costs) == count
+    assert ("/Sin" in found.explanation) == bool(found.ops) == (count == 2) and "/Exp" not in found.nodes
+    assert not outline_of(variant.model, found, {}, "probes").root.share.blamed
 
 
 def test_a_block_that_is_slow_by_itself_still_gives_a_verdict(variant):

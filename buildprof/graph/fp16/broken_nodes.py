@@ -73,7 +73,7 @@ def nodes_to_keep(
 
 
 def kept_in_fp32(nodes: Sequence[str], model: Model) -> Finding:
-    names = listed([f"'{name}' ({model.nodes[name].op_type})" for name in nodes], 12)
+    names = listed([f"'{name}' ({model.nodes[name].op_type})" for name in nodes], 6)
     message = (
         f"FP16 has too little range or too few digits for {counted(len(nodes), 'node')}, so those stay in FP32: "
         f"{names}. The recipe lists them all, as kept_in_fp32."

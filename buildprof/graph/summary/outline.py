@@ -36,7 +36,8 @@ def outline_of(
     culprits = bottleneck.nodes if bottleneck.verdict == "region" else ()
     timed = [cost for cost in bottleneck.costs if cost.nodes] if source == "probes" else []
     if not culprits and bottleneck.blocks and len(timed) > 1:  # the dearest part of each block
-        culprits = min(timed, key=lambda cost: len(cost.nodes)).nodes
+        part, *_, blocks = sorted((cost.nodes for cost in timed), key=len)
+        culprits = part if set(part) <= set(blocks) else ()
     modules = Modules(model.proto.graph, frozenset(culprits))
     tally = _Tally(modules, {} if timed else seconds, timed, count_parameters(model).by_node, cuts)
     root = modules.descend(Group("", list(range(len(modules.nodes))), 0))
