@@ -265,6 +265,7 @@ MODELS = {
 
 def export(name, folder, layers=None, seed=0):
     torch.manual_seed(seed)
+    torch.set_num_threads(2)  # several exports run at once, and each would start a thread for every core
     folder.mkdir(parents=True, exist_ok=True)
     it = MODELS[name](layers) if layers else MODELS[name]()
     with torch.no_grad():  # as after training: exporters merge weights that are equal
