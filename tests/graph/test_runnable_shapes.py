@@ -121,3 +121,27 @@ def test_a_cache_is_as_long_as_the_given_mask_leaves_room_for(saved, covered, pa
     )
     (profile,), _ = runnable_profiles(model, parse_profiles(f"x:1x16,mask:1x{covered}", None, None, None))
     assert profile["past_keys"].points == ((1, past),) * 3
+
+
+def patch_embedding(tokens, extra, channels):
+    """An image of any size becomes patches and `extra` tokens, to which a fixed table of positions is added."""
+    proto = parse(f"""g (float[batch, channels, height, width] x) => (float[] y) {{
+        p = Conv<strides = [16, 16]>(x, kernel)  to = Constant<value_ints = [0, 8, -1]>()  rows = Reshape(p, to)
+        pads = Constant<value_ints = [0, 0, {extra}, 0, 0, 0]>()  all = Pad(rows, pads)  y = Add(all, table) }}""")
+    for name, dims in (("kernel", (8, channels, 16, 16)), ("table", (1, 8, tokens))):
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(dims, np.float32), name))
+    return proto
+
+
+@pytest.mark.parametrize(("side", "extra", "channels"), [(384, 1, 3), (256, 2, 3), (512, 5, 3), (384, 1, 1)])
+def test_an_images_size_is_found_from_its_table_of_positions(saved, side, extra, channels):
+    model = load_model(saved(patch_embedding((side // 16) ** 2 + extra, extra, channels)))
+    (profile,), _ = runnable_profiles(model, [])
+    assert (profile["x"].min, profile["x"].max) == ((1, channels, side, side), (4, channels, side, side))
+    assert_runs(model, profile)
+
+
+@pytest.mark.parametrize("tokens", range(590, 620, 7))
+def test_a_search_that_finds_no_size_does_not_drift_to_absurd_ones(saved, tokens):
+    with pytest.raises(InputError, match="could not guess"):
+        runnable_profiles(load_model(saved(patch_embedding(tokens, 1, 3))), [])

@@ -58,6 +58,7 @@ class Validator:
         job = self._run.job
         if job.options.builder.cannot_run and not job.converts_to_fp16:
             return []
+        # Even for rounding alone, the max batch counts: a trained T5 overflowed at 4x512, and not at 1x512.
         scratch, points = self._run.scratch(), check_points(job.model, job.profiles)
         with closing(scratch.subproc):
             given = [given_input(job.model, sample, scratch) for sample in samples]

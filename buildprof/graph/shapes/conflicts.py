@@ -203,6 +203,13 @@ def _product(node: NodeProto, point: _Point) -> _Clash:
     return (words, left[:-2], right[:-2]) if _mismatch([left[:-2], right[:-2]]) else None
 
 
+def _convolution(node: NodeProto, point: _Point) -> _Clash:
+    if not (shapes := point.operands(node, 2)):
+        return None
+    has, wants = shapes[0][1], shapes[1][1] * attribute_of(node, "group", 1)
+    return None if has == wants else (f"takes {wants} channels, and not {has}", (has,), (wants,))
+
+
 def _concat(node: NodeProto, point: _Point) -> _Clash:
     shapes, axis = point.operands(node), attribute_of(node, "axis", 0)
     for other in shapes[1:]:
@@ -243,6 +250,7 @@ def _along_its_axis(node: NodeProto, point: _Point) -> int | None:
 _RULES: dict[str, Callable[[NodeProto, _Point], _Clash]] = {
     **dict.fromkeys(BROADCASTING, _broadcast),
     **dict.fromkeys(("MatMul", "Gemm"), _product),
+    "Conv": _convolution,
     "Reshape": _reshape,
     "Expand": _expand,
     "Concat": _concat,

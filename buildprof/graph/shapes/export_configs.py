@@ -25,6 +25,7 @@ _LARGEST_SIZE, _LARGEST_FILE = 1 << 20, 8 << 20
 _SECONDS_OF_AUDIO = (1, 5, 30)
 _NARROWEST_IMAGE = 4  # under a longest edge, a very wide image falls short of the shortest
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions")
+_VISION_PARTS = ("", "vision_config.", "encoder.")
 _CONFIGS = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
 _OF_DENOISERS = ("unet/config.json", "transformer/config.json")
 
@@ -100,9 +101,9 @@ def stated_sizes(model: Model, given: Profile) -> Hints:
     for value in model.inputs:
         rank, name = len(dims_of(value) or ()), value.name
         if rank == 4 and ("pixel" in name or "image" in name):
-            sides = _resized(preprocessor) or config.sides("image_size", "vision_config.image_size")
+            sides = _resized(preprocessor) or config.sides(*(f"{it}image_size" for it in _VISION_PARTS))
             hints |= {(name, axis): it for axis, it in enumerate(sides, 2)}
-            if channels := config.size("num_channels", "vision_config.num_channels", "encoder.num_channels"):
+            if channels := config.size(*(f"{it}num_channels" for it in _VISION_PARTS)):
                 hints[name, 1] = _fixed(*channels)
         elif rank == 4 and name in ("sample", "latent_sample", "hidden_states"):
             hints |= {(name, axis): it for axis, it in enumerate(_diffused(name, folder, config), 2)}

@@ -29,6 +29,8 @@ from .profiles import (
 _Sizes = dict[str, int]  # of the guessed dimensions, at one point
 _MIN, _OPT, _MAX = range(3)
 _MOST_TRIES, _MOST_ROUNDS = 24, 3
+_MOST_VALUES = 2**31 - 1  # in a tensor of TensorRT's
+_MOST_EXTRA_TOKENS = 8  # beside an image's patches: a class token, and perhaps registers
 _EXPORT_AGAIN = "export the model again with that size left dynamic (in PyTorch, take it from x.shape, not a number)"
 
 
@@ -131,8 +133,9 @@ class _Fit:
             emptied = {name: size if self.guesses[name][_MIN] else 0 for name, size in sizes.items()}
             suggested = itertools.islice(_suggested(sizes, conflict), _MOST_TRIES)
             tries = [it for it in (*suggested, emptied) if opt is None or it == _beyond(at, opt, it)]
+            tries = [it for it in tries if max(map(math.prod, self._point(at, it).values())) <= _MOST_VALUES]
             found = zip(tries, self._conflicts([(at, it) for it in tries]), strict=True)
-            sizes, conflict = max(found, key=lambda it: it[1].place if it[1] else math.inf, default=(sizes, conflict))
+            sizes, conflict = max((*found, (sizes, conflict)), key=lambda it: it[1].place if it[1] else math.inf)
         if first and conflict:
             raise self._refusal(at, usual, first)
         return sizes
@@ -189,6 +192,8 @@ def _sizes_for(size: int, conflict: Conflict) -> list[int]:
     pairs = [(has, wants), *zip(conflict.has[::-1], conflict.wants[::-1], strict=False)]
     ratios = [ratio for a, b in pairs if 0 < a != b > 0 for ratio in (b / a, a / b)]
     scaled = [size * it for ratio in ratios for it in (ratio, math.sqrt(ratio))]  # an image has two sides
+    patches = [(a - extra, b - extra) for a, b in pairs[1:] for extra in range(1, _MOST_EXTRA_TOKENS + 1) if a != b]
+    scaled += [size * math.sqrt(x / y) for pair in patches if min(pair) > 0 for x, y in (pair, pair[::-1])]
     shifted = [size + step for a, b in pairs if 0 < a != b > 0 for step in (-abs(a - b), abs(a - b))]
     whole = [round(it) for it in scaled if math.isclose(it, round(it))]
     return [it for it in dict.fromkeys([*whole, *stated, *shifted]) if 0 < it != size]
