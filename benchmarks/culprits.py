@@ -117,7 +117,13 @@ def speed_up(folder):
 if __name__ == "__main__":
     names = [*KINDS, *EXPORTS, *DOWNLOADS, "speed-up"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=names, metavar="NAME", help=", ".join(names))
+    parser.add_argument(
+        "names",
+        nargs="*",
+        default=list(KINDS),
+        metavar="NAME",
+        help=f"{', '.join(names)}; by default, the generated ones",
+    )
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--baseline-seeds", type=int, default=1, help="how many of the seeds get the baselines")
     parser.add_argument(

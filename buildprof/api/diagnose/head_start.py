@@ -6,7 +6,6 @@ import contextlib
 import math
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,6 @@ from buildprof.search.skip_reasons import has_compiled_blocks
 from buildprof.util.subprocess_call import Subprocess
 
 _WORKERS_FOR_REFITS = 4
-_SECONDS_OF_A_QUICK_START = 1.0
 
 
 @contextlib.contextmanager
@@ -51,9 +49,6 @@ def head_start(
                     workers.start_to_refit(min(jobs, _WORKERS_FOR_REFITS), known)
                 elif has_compiled_blocks(layout := layout_of(Dataflow(model))):  # the user's build needs a worker too
                     workers.keep_ready(min(jobs, 1 + layout.compiles) - workers.has_a_builder())
-                    time.sleep(_SECONDS_OF_A_QUICK_START)
-                    if workers.has_a_builder():  # the run now asks for the shapes that it needs, which may be fewer
-                        return
                 else:
                     return
                 scratch.check_inputs(model, check_points(model, profiles))
