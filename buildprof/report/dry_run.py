@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from buildprof.schema.shapes import ShapeRange
+from buildprof.schema.shapes import ShapeRange, inputs_by_range
 from buildprof.util.units import counted, format_seconds, listed
 
 
@@ -17,9 +17,7 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     deadline = f"deadline {format_seconds(plan['deadline_seconds'])}" if plan["deadline_seconds"] else "no deadline"
     yield f"{budget}, {deadline}, {counted(plan['jobs'], 'job')}"
     for profile in plan["profiles"]:
-        inputs: dict[str, list[str]] = {}
-        for name, shape in profile.items():
-            inputs.setdefault(str(msgspec.convert(shape, ShapeRange)), []).append(name)
+        inputs = inputs_by_range(msgspec.convert(profile, dict[str, ShapeRange]))
         yield "Shapes: " + "; ".join(f"{listed(names, 3)} {shape}" for shape, names in inputs.items())
     for finding in plan["findings"]:
         yield f"{finding['severity'].capitalize()}: {finding['message']}"

@@ -56,6 +56,14 @@ def describe_point(shapes: Mapping[str, Dims]) -> str:
     return f"{shown} and {len(shapes) - 4} more" if len(shapes) > 4 else shown
 
 
+def inputs_by_range(profile: Profile) -> dict[str, list[str]]:
+    """Under each range as it is printed, the inputs that have it: a decoder's caches are all alike."""
+    alike: dict[str, list[str]] = {}
+    for name, shape in profile.items():
+        alike.setdefault(str(shape), []).append(name)
+    return alike
+
+
 def format_dims(dims: Sequence[int | str | None]) -> str:
     return "x".join("?" if dim is None else str(dim) for dim in dims) or "scalar"
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnx import ValueInfoProto
 
 from buildprof.schema.findings import Finding
-from buildprof.schema.shapes import Dims, Profile, ShapeRange, format_dims
+from buildprof.schema.shapes import Dims, Profile, ShapeRange, format_dims, inputs_by_range
 from buildprof.util.errors import InputError, suggest
 from buildprof.util.units import listed
 
@@ -60,9 +60,7 @@ def complete_profiles(
         guessed.update((name, profile[name]) for name in dynamic if name not in named)
     if not guessed:
         return tuple(profiles), []
-    alike: dict[str, list[str]] = {}
-    for name, shape in guessed.items():
-        alike.setdefault(str(shape), []).append(name)
+    alike = inputs_by_range(guessed)
     groups = [f"{listed(names, 1 if len(names) > 3 else 3)} {shape}" for shape, names in alike.items()]
     choices = "; ".join(groups[:_MOST_GUESSES_LISTED]) + ("; and more" if len(groups) > _MOST_GUESSES_LISTED else "")
     message = (
