@@ -20,6 +20,7 @@ from .subgraphs import BLOCK, SubgraphNodes
 
 _PARTS_OF_A_BLOCK = 4
 _FEWEST_STEPS_TO_CLEAR = 4
+_NARROWING_OVER_FINDING = 2  # in seconds of probes; finding counts as one whole build at least
 
 
 class Locator:
@@ -40,12 +41,12 @@ class Locator:
             if not suspects:
                 in_parallel(self._cost_model.look_closer, list(self._cost_model.costs), jobs=1)
                 suspects = self._suspects()
-            in_parallel(lambda it: self._narrow(*it), self._accuse(suspects), self._prober.jobs)
+            is_narrowed = self._narrow_all(self._accuse(suspects))
             if not found.culprits:
                 self._look_inside_a_block()
             if not found.culprits and found.seconds < thresholds.UNEXPLAINED * self._whole_seconds:
                 self._look_across_subgraphs()
-            found.finished = True
+            found.finished = is_narrowed
         except OutOfTime:
             if not found.culprits:
                 self._accuse([cost for cost in self._cost_model.costs if self._is_suspect(cost)])
@@ -116,6 +117,20 @@ class Locator:
             context_nodes=cost.context_nodes,
             copies=len(cost.subgraphs),
         )
+
+    def _narrow_all(self, accused: list[tuple[ProbedCost, Culprit]]) -> bool:
+        """Whether each was finished. Where a cost grows gradually there is no edge to find, and cures are waiting."""
+        prober = self._prober
+        if accused and not prober.probe_runner.options.always_locate:
+            prober.seconds_allowed = prober.seconds + _NARROWING_OVER_FINDING * max(prober.seconds, self._whole_seconds)
+
+        def finishes(pair: tuple[ProbedCost, Culprit]) -> bool:
+            with contextlib.suppress(OutOfTime):
+                self._narrow(*pair)
+                return True
+            return False
+
+        return all(in_parallel(finishes, accused, prober.jobs))
 
     def _narrow(self, cost: ProbedCost, culprit: Culprit) -> None:
         run = cost.longest

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -38,7 +39,7 @@ _NEIGHBOURS = 60  # nodes, enough to hold a transformer layer
 
 
 class OutOfTime(Exception):
-    """Locating has used its share of the deadline, or the run is being stopped."""
+    """Locating has used its share of the time, or the run is being stopped."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,7 @@ class Prober:
         self.structure, self.jobs = variant.structure, probe_runner.options.jobs
         self.rate = calibration.rate  # raised to the model's own, once that is known
         self.inconclusive = 0
+        self.seconds, self.seconds_allowed = 0.0, math.inf  # of all its probes together
         self.compiler_bound = compiler_bound  # the whole model's time went into a ForeignNode
         self.subgraphs = subgraphs_of(self.structure)
         self._in_blocks = {at for subgraph in self.subgraphs if subgraph.period >= BLOCK for at in subgraph.positions}
@@ -225,6 +227,8 @@ class Prober:
             return known
 
     def result_of(self, positions: Sequence[int], limit: float, *, repeat: bool = False) -> TrialResult:
+        if self.seconds > self.seconds_allowed:
+            raise OutOfTime
         # In a file of its own: another probe may come to the same part, and discard it sooner.
         part = with_concats_trimmed(self.variant.subgraph(positions))
         if self._on_classic_compiler:
@@ -233,9 +237,11 @@ class Prober:
         piece = self.variant.written(part, name=name, convert=self.probe_runner.settings.fp16)
         label = f"probe: {counted(len(positions), 'node')} from {self.variant.name_at(positions[0])}"
         try:
-            return self.probe_runner.run(label, piece, limit, repeat=repeat)
+            result = self.probe_runner.run(label, piece, limit, repeat=repeat)
         finally:
             self.variant.discard(piece)
+        self.seconds += result.seconds
+        return result
 
     def _build(self, positions: Sequence[int], limit: float, *, repeat: bool = False) -> ProbeTime | None:
         context_nodes = self._context_nodes(positions) if self.needs_context_nodes else []

@@ -7,8 +7,10 @@ from dataclasses import replace
 import onnx
 import pytest
 
+from benchmarks.slow_models import make
 from buildprof import Settings
 from buildprof.bottleneck.diagnosis import Diagnosis
+from buildprof.bottleneck.locator import Locator
 from buildprof.bottleneck.probes import Prober, ProbeRunner
 from buildprof.examples.catalogue import plain_transformer
 from buildprof.graph.fp16.converter import Fp16Converter, has_fp16
@@ -63,3 +65,37 @@ def test_the_fixed_cost_of_a_foreign_node_is_not_taken_for_its_nodes(variant_of)
     assert found.fixed == pytest.approx(6.0, rel=0.05)
     assert found.rate * len(variant.flow) == pytest.approx(0.01 * len(variant.model.nodes), rel=0.1)
     assert found.unit >= 2.0  # a new worker's first build must not look like a culprit
+
+
+class GradualBuilds:
+    """From the first of them on, the `slow` nodes cost as a power of their number, so no short part of them is slow."""
+
+    def __init__(self, slow):
+        self._slow, self.seconds = slow, 0.0
+
+    def start(self, trial):
+        names = {node.name for node in onnx.load(trial.build_input.path).graph.node}
+        share = len(names.intersection(self._slow)) / len(self._slow) * (self._slow[0] in names)
+        seconds = min(0.1 + 0.002 * len(names) + 200 * share**5, trial.limit)
+        self.seconds += seconds
+        future = Future()
+        future.set_result(TrialResult(1, "built" if seconds < trial.limit else "timeout", seconds))
+        return future
+
+    wait = stop = clock = Builds.clock
+
+
+def test_narrowing_a_gradual_cost_does_not_hold_up_the_cures(variant_of):
+    proto, truth = make("needle_irregular")
+    variant, slow = variant_of(proto), [node.name for node in proto.graph.node if node.name in truth.must]
+
+    def located(always_locate):
+        runner = probe_runner_for(BuilderInfo("rtx", "1.7"), variant, builds := GradualBuilds(slow))
+        runner = replace(runner, options=replace(runner.options, always_locate=always_locate))
+        prober = Prober(runner, variant, runner.calibrate(variant), compiler_bound=False)
+        return Locator(prober, 10.0).run(), builds.seconds
+
+    (quick, quick_seconds), (thorough, thorough_seconds) = located(False), located(True)
+    assert (quick.finished, thorough.finished) == (False, True)
+    assert quick_seconds < thorough_seconds / 2
+    assert slow[0] in map(variant.name_at, quick.culprits[0].positions)
