@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from buildprof.bottleneck.failures import describe_failure, error_text
@@ -21,15 +23,24 @@ from .attempts import Attempt
 from .evidence import Evidence, Skip
 from .strategy import GIVES_UP
 
-WHEN_ENGINES_ARE_WRONG = (
+_WHEN_ENGINES_DIFFER = (
     "No engine gave the model's outputs, so none was delivered; they are kept in work/. Keep the layers that overflow "
     "in FP32 with --layer-precisions, check on real data with --inputs, or accept the error with --tolerance."
+)
+_WHEN_ENGINES_DO_NOT_RUN = (
+    "No engine ran to its end, so none was delivered; they are kept in work/. See that the model accepts every shape "
+    "from --min-shapes to --max-shapes, and give real data with --inputs if it cannot take made-up values."
 )
 WHEN_ENGINES_ARE_UNPROVEN = (
     "No engine could be shown to compute your model, so none was delivered; they are kept in work/. Run this where "
     "the engines and onnxruntime both can, or take an engine unchecked with --tolerance inf."
 )
 _IN_OUR_COPY = "That is an error in buildprof's own copy of the model."
+
+
+def advice_on_wrong_engines(attempts: Sequence[Attempt]) -> str:
+    checks = [it.check for it in attempts if it.outcome == "wrong" and it.check]
+    return _WHEN_ENGINES_DO_NOT_RUN if all(it.status == "failed" for it in checks) else _WHEN_ENGINES_DIFFER
 
 
 def report_ending(attempt: Attempt, seen: Evidence, reporter: Reporter) -> None:
@@ -142,7 +153,7 @@ def conclude(seen: Evidence, agenda: Agenda, reporter: Reporter) -> Outcome:
         return "failed"
     still_slow = bool(misses) and all(it.outcome in ("too_slow", "dropped") for it in misses)
     if not still_slow and "wrong" in outcomes:
-        reporter.report("no_right_engine", WHEN_ENGINES_ARE_WRONG, "error")
+        reporter.report("no_right_engine", advice_on_wrong_engines(seen.attempts), "error")
     elif "unproven" in outcomes:
         reporter.report("no_checked_engine", WHEN_ENGINES_ARE_UNPROVEN, "error")
     nothing_works = seen.failure or (not still_slow and not outcomes.isdisjoint(("wrong", "unproven")))

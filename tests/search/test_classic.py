@@ -90,6 +90,16 @@ def test_where_blocks_cannot_be_shared_one_precision_is_tried_from_the_start(blo
     assert "simplified" not in executor.labels()
 
 
+@pytest.mark.parametrize(("status", "remedy"), [("differs", "--tolerance"), ("failed", "--max-shapes")])
+def test_an_engine_that_does_not_run_gets_other_advice_than_one_that_differs(variant, status, remedy):
+    class Checked(Search):
+        def validate(self, attempt):
+            return EngineCheck(label=attempt.label, status=status)
+
+    advice = Checked(Simulator(lambda trial, nodes: 1), variant, steps=NO_PROBES).findings["no_right_engine"]
+    assert [it for it in ("--tolerance", "--max-shapes") if it in advice] == [remedy]
+
+
 def test_a_wrong_engine_never_wins(variant):
     def cost(trial, nodes):
         return 3 if trial.settings.layer_precisions or trial.settings.optimization_level == 0 else 99

@@ -26,7 +26,7 @@ from buildprof.schema.settings import Settings, ready_to_build
 from buildprof.schema.traits import traits_of
 from buildprof.search.attempts import Proposal
 from buildprof.search.job import Job, end_of_building
-from buildprof.search.outcomes import WHEN_ENGINES_ARE_UNPROVEN, WHEN_ENGINES_ARE_WRONG, report_kept_nodes
+from buildprof.search.outcomes import WHEN_ENGINES_ARE_UNPROVEN, advice_on_wrong_engines, report_kept_nodes
 from buildprof.search.strategy import Step
 from buildprof.store.run_folder import RunFolder
 from buildprof.transforms.base import Transforms
@@ -130,7 +130,7 @@ def _repeated(run: ActiveRun, recipe: Recipe, path: Path, transforms: Transforms
             "split_failed", f"The recipe does not suit this model: {last.reason}. Diagnose it anew.", "error"
         )
     elif last.outcome == "wrong":
-        reporter.report("no_right_engine", f"{last.reason} {WHEN_ENGINES_ARE_WRONG}", "error")
+        reporter.report("no_right_engine", f"{last.reason} {advice_on_wrong_engines([last])}", "error")
     elif last.outcome == "unproven":
         reporter.report("no_checked_engine", f"{last.reason} {WHEN_ENGINES_ARE_UNPROVEN}", "error")
     elif last.outcome != "accepted" and slowest.after:
