@@ -70,7 +70,7 @@ def generate(path, size):
 def disk_use(folder):
     """The bytes in engines, and in all other files. A file with two names counts once."""
     sizes = {}
-    for path in folder.rglob("*"):
+    for path in (Path(root, name) for root, _, names in os.walk(folder) for name in names):  # folders may vanish
         with contextlib.suppress(OSError):
             sizes[path.stat().st_ino] = (".engine" in path.name or ".plan" in path.name, path.stat().st_size)
     return [sum(size for engine, size in sizes.values() if engine == kind) for kind in (True, False)]
