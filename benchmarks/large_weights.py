@@ -19,6 +19,7 @@ import onnx
 import psutil
 
 from buildprof.examples.builder import GraphBuilder
+from buildprof.util.own_files import files_under
 
 from .running import header, row
 
@@ -70,7 +71,7 @@ def generate(path, size):
 def disk_use(folder):
     """The bytes in engines, and in all other files. A file with two names counts once."""
     sizes = {}
-    for path in (Path(root, name) for root, _, names in os.walk(folder) for name in names):  # folders may vanish
+    for path in files_under(folder):
         with contextlib.suppress(OSError):
             sizes[path.stat().st_ino] = (".engine" in path.name or ".plan" in path.name, path.stat().st_size)
     return [sum(size for engine, size in sizes.values() if engine == kind) for kind in (True, False)]
